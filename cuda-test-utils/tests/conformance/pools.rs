@@ -83,6 +83,19 @@ fn a_sync_releases_idle_memory_unless_the_threshold_keeps_it() {
 }
 
 #[test]
+fn waiting_for_an_event_takes_in_the_frees_before_it_and_a_query_does_not() {
+    conform(|g| {
+        let pool = g.pool(64 * MIB);
+        ok!(g.cuMemFreeAsync(g.take(pool, KIB, g.a), g.a));
+        let event = g.record(g.a);
+        while call!(g.cuEventQuery(event)) == "NOT_READY" {}
+        assert_eq!(g.pool_figure(pool, RESERVED), 32 * MIB);
+        ok!(g.cuEventSynchronize(event));
+        assert_eq!(g.pool_figure(pool, RESERVED), 0);
+    });
+}
+
+#[test]
 fn a_stream_reuses_what_it_freed_without_waiting() {
     conform(|g| {
         let pool = g.pool(32 * MIB);

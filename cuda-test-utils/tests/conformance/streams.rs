@@ -52,6 +52,21 @@ fn a_small_upload_from_pageable_memory_takes_the_bytes_and_returns() {
 }
 
 #[test]
+fn a_contexts_event_marks_the_earlier_work_of_every_stream() {
+    conform(|g| {
+        let event = get!(g.cuEventCreate(NO_TIMING));
+        let (first, second) = (g.hold(g.a), g.hold(g.b));
+        ok!(g.cuCtxRecordEvent(g.context, event));
+        let later = g.hold(g.a);
+        drop(first);
+        gives!(NOT_READY, g.cuEventQuery(event));
+        drop(second);
+        ok!(g.cuEventSynchronize(event));
+        assert!(later.is_held());
+    });
+}
+
+#[test]
 fn allocation_mapping_and_destruction_do_not_wait() {
     conform(|g| {
         let latch = g.hold(g.a);

@@ -148,3 +148,41 @@ fn a_call_without_a_model_is_refused_and_reported() {
     let [finding] = &machine.findings()[..] else { panic!("{:?}", machine.findings()) };
     assert!(finding.kind == Unmodelled && finding.message.contains("cuArrayDestroy"), "{finding}");
 }
+
+#[rstest::rstest]
+#[case::its_stream("cuStreamSynchronize", |g: &Gpu| g.sync(g.a), true)]
+#[case::a_follower("cuStreamSynchronize", |g: &Gpu| { g.order(g.a, g.b); g.sync(g.b) }, true)]
+#[case::an_event("cuEventSynchronize", |g: &Gpu| ok!(g.cuEventSynchronize(g.record(g.a))), true)]
+#[case::the_context("cuCtxSynchronize", |g: &Gpu| ok!(g.cuCtxSynchronize()), true)]
+#[case::another_stream("cuStreamSynchronize", |g: &Gpu| g.sync(g.b), false)]
+fn a_pool_destroyed_during_a_wait_that_will_visit_it(
+    #[case] call: &str,
+    #[case] wait: fn(&Gpu),
+    #[case] is_visited: bool,
+) {
+    let (machine, g) = simulate();
+    let other = g.pool(MIB);
+    let pools = [(); 100].map(|()| g.pool(MIB));
+    pools.iter().for_each(|&pool| ok!(g.cuMemFreeAsync(g.take(pool, KIB, g.a), g.a)));
+    g.sync(g.a);
+    machine.calls().clear();
+    std::thread::scope(|scope| {
+        let _latches = (g.hold(g.a), g.hold(g.b));
+        ok!(g.cuMemFreeAsync(g.take(other, KIB, g.a), g.a));
+        scope.spawn(|| {
+            g.make_current();
+            wait(&g);
+        });
+        while machine.calls().count_of(call) == 0 {
+            std::thread::yield_now();
+        }
+        // A call is counted just before it begins, so the first pools may go too early to show it.
+        let mut findings = pools.iter().take(if is_visited { 100 } else { 3 }).map(|&pool| {
+            std::thread::sleep(Duration::from_millis(20));
+            ok!(g.cuMemPoolDestroy(pool));
+            found(&machine)
+        });
+        let first = findings.find(|kinds| !kinds.is_empty());
+        assert_eq!(first, is_visited.then(|| vec![PoolDestroyedDuringWait]));
+    });
+}

@@ -75,6 +75,16 @@ impl Call<'_> {
         self.check_capture_modes(thread)
     }
 
+    /// The ends of a context's busy streams. No capture mode allows asking: it would take in the
+    /// captured ones.
+    pub(super) fn all_work_of(&mut self, context: usize) -> Res<Vec<Point>> {
+        self.context_status(context)?;
+        let state = &mut **self;
+        let lanes = &state.schedule.lanes;
+        state.captures.ruin(CAPTURE_UNSUPPORTED, |it| lanes[it.lanes[0]].context == context)?;
+        Ok(state.schedule.unseen_tails(|lane| lane.context == context))
+    }
+
     /// Waits for all the work of a context.
     pub(super) fn drain(&mut self, context: usize) -> Res {
         for tail in self.schedule.unseen_tails(|lane| lane.context == context) {
@@ -296,12 +306,9 @@ pub(super) fn set_limit(c: &mut Call<'_>, limit: CUlimit, value: usize) -> Res {
 
 pub(super) fn synchronize(c: &mut Call<'_>, handle: usize) -> Res {
     let context = c.named_or_current(handle)?;
-    c.context_status(context)?;
-    // No capture mode allows this: it would have to wait for the captured streams.
-    let state = &mut **c;
-    let lanes = &state.schedule.lanes;
-    state.captures.ruin(CAPTURE_UNSUPPORTED, |it| lanes[it.lanes[0]].context == context)?;
-    c.drain(context)
+    let tails = c.all_work_of(context)?;
+    c.synchronize_with(&tails);
+    c.context_status(context)
 }
 
 pub(super) fn memory_info(c: &mut Call<'_>, free: Ptr<usize>, total: Ptr<usize>) -> Res {

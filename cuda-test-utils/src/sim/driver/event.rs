@@ -117,15 +117,28 @@ pub(super) fn record(c: &mut Call<'_>, handle: usize, stream: usize, flags: u32)
     Ok(())
 }
 
+pub(super) fn record_context(c: &mut Call<'_>, context: usize, handle: usize) -> Res {
+    let event = c.event(handle)?;
+    require(event.context == context, INVALID_HANDLE)?;
+    if event.flags & (DISABLE_TIMING | INTERPROCESS) != DISABLE_TIMING {
+        return Err(c.unmodelled("timed or shared events that mark a context"));
+    }
+    let (tails, lane) = (c.all_work_of(context)?, c.side_lane(context));
+    tails.iter().for_each(|tail| c.schedule.join(lane, tail));
+    let record = Record::Queued { point: c.schedule.tail(lane), time: None };
+    c.events.insert(handle, Event { record, ..event });
+    Ok(())
+}
+
 pub(super) fn query(c: &mut Call<'_>, handle: usize) -> Res {
     c.completion(handle)?.map_or(Ok(()), |point| c.poll(&point))
 }
 
 pub(super) fn synchronize(c: &mut Call<'_>, handle: usize) -> Res {
     let Some(point) = c.completion(handle)? else { return Ok(()) };
-    c.wait_for(&point);
-    c.settle_pools();
-    c.lane_status(point.stamp.lane)
+    let lane = point.stamp.lane;
+    c.synchronize_with(&[point]);
+    c.lane_status(lane)
 }
 
 pub(super) fn elapsed(c: &mut Call<'_>, out: Ptr<f32>, start: usize, end: usize) -> Res {

@@ -148,6 +148,13 @@ pub(super) fn destroy(c: &mut Call<'_>, handle: usize) -> Res {
         let message = format!("the pool {handle:#x} is destroyed before its last free has run");
         state.report(FindingKind::PoolDestroyedWithFreeQueued, None, message);
     }
+    if let Some(stream) = state.lane_visiting(id) {
+        let message = format!(
+            "the pool {handle:#x} is destroyed while another thread waits for stream {stream}, \
+             which has used it"
+        );
+        state.report(FindingKind::PoolDestroyedDuringWait, None, message);
+    }
     state.settle_pool(id);
     Ok(())
 }

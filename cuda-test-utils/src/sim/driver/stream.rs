@@ -55,6 +55,16 @@ impl Call<'_> {
         self.lane_status(lane)
     }
 
+    /// A synchronise call: it waits for `points`, then visits the pools behind them.
+    pub(super) fn synchronize_with(&mut self, points: &[Point]) {
+        let lanes = points.iter().flat_map(Point::stamps).map(|stamp| stamp.lane).collect();
+        let thread = self.thread;
+        self.synchronising.insert(thread, lanes);
+        points.iter().for_each(|point| self.wait_for(point));
+        self.synchronising.remove(&thread);
+        self.settle_pools();
+    }
+
     /// Whether `point` has been reached, as an answer to the host.
     pub(super) fn poll(&mut self, point: &Point) -> Res {
         let is_reached = self.run_to(point);
@@ -144,9 +154,9 @@ pub(super) fn query(c: &mut Call<'_>, handle: usize) -> Res {
 
 pub(super) fn synchronize(c: &mut Call<'_>, handle: usize) -> Res {
     let lane = c.lane_to_ask(handle)?;
-    let result = c.finish(lane);
-    c.settle_pools();
-    result
+    let tail = c.schedule.tail(lane);
+    c.synchronize_with(&[tail]);
+    c.lane_status(lane)
 }
 
 pub(super) fn host_function(

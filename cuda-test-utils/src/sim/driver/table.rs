@@ -120,6 +120,7 @@ table! {
     cuEventDestroy_v2 => event::destroy,
     cuEventRecord => |c: &mut Call<'_>, it: usize, on: usize| event::record(c, it, on, 0),
     cuEventRecordWithFlags => event::record,
+    cuCtxRecordEvent => event::record_context,
     cuEventQuery => event::query,
     cuEventSynchronize => event::synchronize,
     cuEventElapsedTime => event::elapsed,

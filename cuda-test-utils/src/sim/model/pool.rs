@@ -1,6 +1,6 @@
 //! A stream-ordered pool: which of its bytes are free for whom, and what it holds of the device.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
@@ -69,6 +69,8 @@ pub(crate) struct Pool {
     pub(crate) used: Gauge,
     pub(crate) reserved: Gauge,
     pub(crate) allocations: usize,
+    /// Every lane that has allocated from it or freed to it.
+    users: BTreeSet<LaneId>,
     free: FreeRanges,
     freed: BTreeMap<LaneId, Freed>,
     /// Unfinished frees whose memory is already in `free`. Every allocation waits for them.
@@ -108,6 +110,7 @@ impl Pool {
             used: Gauge::default(),
             reserved: Gauge::default(),
             allocations: 0,
+            users: BTreeSet::new(),
             free: FreeRanges::of(0..spec.window()),
             freed: BTreeMap::new(),
             barriers: Vec::new(),
@@ -119,6 +122,7 @@ impl Pool {
     pub(crate) fn note_free(&mut self, range: Range<u64>, point: Point) {
         self.used.current -= range.end - range.start;
         self.allocations -= 1;
+        self.users.insert(point.stamp.lane);
         let entry = self.freed.entry(point.stamp.lane);
         let freed =
             entry.or_insert_with(|| Freed { ranges: Default::default(), last: point.clone() });
@@ -220,6 +224,7 @@ impl State {
         pool.barriers.iter().for_each(|barrier| self.schedule.join(lane, barrier));
         pool.used.add(len);
         pool.allocations += 1;
+        pool.users.insert(lane);
         Ok(offset)
     }
 
@@ -246,6 +251,14 @@ impl State {
         pool.barriers.extend(pool.freed.values().map(|freed| freed.last.clone()).filter(may_wait));
         pool.merge(may_wait);
         pool.take_free(len, &mut self.space)
+    }
+
+    /// A lane through which some thread's synchronise call will come to the pool.
+    pub(crate) fn lane_visiting(&self, id: usize) -> Option<LaneId> {
+        let users = &self.pools.get(&id)?.users;
+        let holds_free = |lane| self.pools.values().any(|pool| pool.freed.contains_key(lane));
+        let mut awaited = self.synchronising.values().flatten();
+        awaited.find(|lane| users.contains(lane) && holds_free(lane)).copied()
     }
 
     /// What the driver does for its pools whenever the host synchronises.

@@ -63,6 +63,8 @@ pub(crate) struct State {
     pub(crate) pool_ids: BTreeMap<usize, usize>,
     pub(crate) retired_pools: Vec<RetiredPool>,
     pub(crate) unsettled_pools: BTreeSet<usize>,
+    /// For each thread in a synchronise call, the lanes whose pools it will visit.
+    pub(crate) synchronising: BTreeMap<u64, Vec<LaneId>>,
     pub(crate) default_pools: BTreeMap<Place, usize>,
     pub(crate) current_pools: BTreeMap<Place, usize>,
 

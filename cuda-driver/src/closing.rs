@@ -9,17 +9,25 @@ thread_local! {
     static WANTED: Cell<*const Cell<Option<Error>>> = const { Cell::new(std::ptr::null()) };
 }
 
-pub(crate) fn first_error(work: impl FnOnce()) -> Result<()> {
-    struct Restore(*const Cell<Option<Error>>);
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            WANTED.set(self.0);
-        }
+struct Restore(*const Cell<Option<Error>>);
+
+impl Drop for Restore {
+    fn drop(&mut self) {
+        WANTED.set(self.0);
     }
+}
+
+pub(crate) fn first_error(work: impl FnOnce()) -> Result<()> {
     let first = Cell::new(None);
     let _restore = Restore(WANTED.replace(&raw const first));
     work();
     first.take().map_or(Ok(()), Err)
+}
+
+/// Runs drops that are no part of what an enclosing `first_error` is closing.
+pub(crate) fn apart(work: impl FnOnce()) {
+    let _restore = Restore(WANTED.replace(std::ptr::null()));
+    work();
 }
 
 /// Whether a `first_error` took the error.

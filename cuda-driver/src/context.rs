@@ -3,7 +3,8 @@ use std::sync::Arc;
 
 use cuda_sys::{CUcontext, CUctx_flags};
 
-use crate::{Device, Driver, Error, Result};
+use crate::pool::Stay;
+use crate::{Device, Driver, Error, Event, EventFlags, Result};
 
 /// A share in a context. Clones are equal, and the last one releases it.
 ///
@@ -150,8 +151,24 @@ impl Context {
 
     /// Waits for all work in the context. It fails, and ruins the capture, while one is open.
     pub fn synchronize(&self) -> Result<()> {
+        let driver = self.driver();
+        if driver.gate().has_retired()
+            && let Ok(mark) = self.mark()
+        {
+            driver.gate().wait_outside(|| mark.query());
+        }
         // SAFETY: the call takes no arguments.
-        unsafe { call_in!(self, cuCtxSynchronize()) }
+        unsafe {
+            visiting_pools!(driver, Stay::UntilWorkIsDone, call_in!(self, cuCtxSynchronize()))
+        }
+    }
+
+    /// An event that marks all work in the context so far. It needs CUDA 12.5.
+    fn mark(&self) -> Result<Event> {
+        let event = Event::create(self, EventFlags::DISABLE_TIMING)?;
+        // SAFETY: both are live, and the event belongs to the context.
+        unsafe { call_in!(self, cuCtxRecordEvent(self.as_raw(), event.as_raw()))? };
+        Ok(event)
     }
 
     /// The device's free and total memory.

@@ -9,6 +9,7 @@ use cuda_sys::{CUresult, DriverApi, LoadError, MissingSymbol, Symbol};
 
 use crate::error::Cause;
 use crate::fork::Lineage;
+use crate::pool::Gate;
 use crate::{Error, ErrorKind, Result, Version, callback, closing};
 
 type DropHook = Arc<dyn Fn(&(dyn StdError + 'static)) + Send + Sync>;
@@ -33,6 +34,7 @@ struct Loaded {
     version: Version,
     lineage: Lineage,
     drop_hook: Mutex<Option<DropHook>>,
+    gate: Gate,
 }
 
 static_assertions::assert_impl_all!(Driver: Send, Sync);
@@ -91,7 +93,8 @@ impl Driver {
         }
         let version = Version::from_raw(raw.max(0).unsigned_abs());
         let lineage = Lineage::watch();
-        let driver = Self(Arc::new(Loaded { api, version, lineage, drop_hook: Mutex::new(None) }));
+        let (drop_hook, gate) = Default::default();
+        let driver = Self(Arc::new(Loaded { api, version, lineage, drop_hook, gate }));
         driver.require("this library", Version::OLDEST_SUPPORTED)?;
         // SAFETY: zero is the only valid argument.
         unsafe { call!(&driver, cuInit(0))? };
@@ -161,6 +164,10 @@ impl Driver {
     /// the hook. It gives a `close` to a type that holds several handles.
     pub fn close<T>(owner: T) -> Result<()> {
         closing::first_error(|| drop(owner))
+    }
+
+    pub(crate) fn gate(&self) -> &Gate {
+        &self.0.gate
     }
 
     fn hook_slot(&self) -> std::sync::MutexGuard<'_, Option<DropHook>> {

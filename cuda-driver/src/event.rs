@@ -71,8 +71,12 @@ impl Event {
 
     /// Waits for the marked work.
     pub fn synchronize(&self) -> Result<()> {
+        let (context, driver) = (self.context(), self.context().driver());
+        let stay = driver.gate().wait_outside(|| self.query());
         // SAFETY: the event is live.
-        unsafe { call_in!(self.context(), cuEventSynchronize(self.as_raw())) }
+        unsafe {
+            visiting_pools!(driver, stay, call_in!(context, cuEventSynchronize(self.as_raw())))
+        }
     }
 
     /// The GPU's time from `start` to this event, or zero if `start` came later.

@@ -2,8 +2,9 @@ use std::ptr::null_mut;
 
 use cuda_sys::{CUstream, CUstream_flags};
 
-use crate::handle::Handle;
-use crate::{Context, Error, ErrorKind, Event, Result};
+use crate::handle::{Destroy, Handle};
+use crate::pool::Stay;
+use crate::{Context, Error, ErrorKind, Event, EventFlags, Result};
 
 /// A queue of work. Destroying it does not wait: queued work still runs.
 ///
@@ -23,7 +24,19 @@ pub struct Stream {
     handle: Handle<CUstream>,
 }
 
-destroyed_by!(CUstream, cuStreamDestroy_v2);
+impl Destroy for CUstream {
+    unsafe fn destroy(self, context: &Context) -> Result<()> {
+        // SAFETY: the caller owns the stream and never uses it again.
+        unsafe {
+            visiting_pools!(
+                context.driver(),
+                Stay::Brief,
+                call_in!(context, cuStreamDestroy_v2(self))
+            )
+        }
+    }
+}
+
 static_assertions::assert_impl_all!(Stream: Send, Sync);
 
 bitflags::bitflags! {
@@ -110,8 +123,17 @@ impl Stream {
 
     /// Waits for all queued work.
     pub fn synchronize(&self) -> Result<()> {
+        let driver = self.context().driver();
+        // An event can be polled for. A stream that other threads feed may never be idle.
+        if driver.gate().has_retired()
+            && let Ok(mark) = Event::create(self.context(), EventFlags::DISABLE_TIMING)
+            && mark.record(self).is_ok()
+        {
+            return mark.synchronize();
+        }
+        let stay = Stay::UntilWorkIsDone;
         // SAFETY: the stream is live.
-        unsafe { call_on!(self, cuStreamSynchronize(self.as_raw())) }
+        unsafe { visiting_pools!(driver, stay, call_on!(self, cuStreamSynchronize(self.as_raw()))) }
     }
 
     /// Makes later work wait for what `event` last recorded.

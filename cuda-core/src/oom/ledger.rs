@@ -1,12 +1,16 @@
 //! Who holds address space, and who wants to hear of a shortage.
 
 use std::cmp::Reverse;
-use std::fmt;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
+use std::{fmt, thread};
 
 use super::OutOfMemory;
 use crate::sync::lock;
+
+const DROPPED_POOL: &str = "a dropped pool that outlasts another thread's wait";
+const DROPPED_POOL_PATIENCE: Duration = Duration::from_secs(1);
 
 type Hook = Arc<dyn Fn(&OutOfMemory) + Send + Sync>;
 
@@ -54,6 +58,20 @@ impl Ledger {
         let mut permanent = lock(&self.permanent);
         if permanent.iter().all(|entry| entry.0.holder != holder) {
             permanent.push(self.enter(holder, bytes));
+        }
+    }
+
+    /// Moves a pool's line to a name that says why it is still there.
+    pub(crate) fn note_dropped_pool(&self, entry: LedgerEntry) -> LedgerEntry {
+        self.enter(DROPPED_POOL, entry.0.bytes.swap(0, Ordering::Relaxed))
+    }
+
+    /// After a drain, the waits that keep dropped pools are about to return. Gives them time to.
+    pub(super) fn await_dropped_pools(&self) {
+        let since = Instant::now();
+        let any_is_left = || self.holders().iter().any(|holder| holder.name == DROPPED_POOL);
+        while any_is_left() && since.elapsed() < DROPPED_POOL_PATIENCE {
+            thread::sleep(Duration::from_millis(1));
         }
     }
 

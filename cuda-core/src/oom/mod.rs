@@ -107,7 +107,11 @@ impl Gpu {
     ) -> Result<T> {
         let outcome = call().or_else(|first| {
             let short = first.kind() == cuda_driver::ErrorKind::OutOfMemory;
-            if short && self.drain().unwrap_or(false) { call() } else { Err(first) }
+            if !(short && self.drain().unwrap_or(false)) {
+                return Err(first);
+            }
+            self.ledger().await_dropped_pools();
+            call()
         });
         let shortage = Shortage { resource, bytes: 0, addresses, usage: Usage::default() };
         outcome.map_err(|error| self.explain(error, shortage))

@@ -5,6 +5,8 @@ use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, ThreadId};
 
 use super::Pool;
+use super::builder::Options;
+use super::state::PoolState;
 use crate::sync::lock;
 use crate::{Error, MemoryKind, MemoryResource, Result};
 
@@ -86,9 +88,9 @@ impl Pool {
         if self.state.is_driver_default() {
             return Ok(());
         }
-        let stand_in = Pool::owned_by(self.gpu(), 1)?;
-        stand_in.set_current()?;
-        stand_in.close()
+        let stand_in = PoolState::create(self.gpu(), Options::device(Some(1)))?;
+        self.gpu().context().set_current_pool(stand_in.lend())?;
+        stand_in.tear_down_at_once()
     }
 }
 

@@ -28,8 +28,10 @@ use crate::{Allocation, Buffer, Device, MemoryKind, MemoryResource, Result, Stre
 /// Clones are cheap, and equal. Buffers keep their pool alive. Dropping its last owner waits for
 /// the streams on which its memory was freed, since destroying it earlier can crash the driver.
 ///
-/// **Do not drop the last owner while another thread may be waiting for a stream that has used the
-/// pool.** The CUDA 13.0 driver can then use freed memory, and hang.
+/// Its memory is back when that drop returns. If other threads are then waiting for the GPU, its
+/// address space follows when they have finished, since the driver may use the pool in any wait.
+/// **Waits made by another library cannot be seen**: do not drop the last owner while one may be
+/// waiting for the device, or for a stream that has used the pool.
 ///
 /// ```
 /// use cuda_core::{MIB, MemoryResource, Pool};

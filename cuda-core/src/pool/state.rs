@@ -262,6 +262,23 @@ impl PoolState {
 
     /// Destroys the pool once all of its frees have run. If that cannot be made sure of, leaks it.
     pub(super) fn tear_down(&mut self) -> Result<()> {
+        self.end_with(|gpu, raw, entry| {
+            // Another thread's wait may put the destruction off, and the memory need not stay for
+            // that. If this fails, the destruction frees it.
+            _ = gpu.beside_captures(|| raw.trim_to(0));
+            raw.retire(gpu.ledger().note_dropped_pool(entry))
+        })
+    }
+
+    /// For a pool that no stream has used, and so no other thread's wait can be visiting.
+    pub(super) fn tear_down_at_once(mut self) -> Result<()> {
+        self.end_with(|_, raw, _entry| raw.close())
+    }
+
+    fn end_with(
+        &mut self,
+        destroy: fn(&Gpu, MemoryPool, LedgerEntry) -> cuda_driver::Result<()>,
+    ) -> Result<()> {
         let ready = match std::mem::replace(&mut self.ending, Ending::Done) {
             Ending::Done => return Ok(()),
             Ending::LetGo => Ok(None),
@@ -274,10 +291,11 @@ impl PoolState {
                 }
             },
         };
-        // SAFETY: `Ending::Done` makes this the only time, and both callers drop `self` next.
+        // SAFETY: `Ending::Done` makes this the only time, and every caller drops `self` next.
         let raw = unsafe { ManuallyDrop::take(&mut self.raw) };
         match ready {
-            Ok(_entry) => Ok(raw.close()?),
+            Ok(Some(entry)) => Ok(destroy(&self.gpu, raw, entry)?),
+            Ok(None) => Ok(()),
             Err(error) => {
                 std::mem::forget(raw);
                 Err(error)

@@ -17,6 +17,7 @@ mod retry;
 mod reuse;
 mod support;
 mod teardown;
+mod waiters;
 
 #[global_allocator]
 static HEAP: cuda_test_utils::CountingAllocator = cuda_test_utils::CountingAllocator;

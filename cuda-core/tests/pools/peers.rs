@@ -26,7 +26,10 @@ fn a_new_pool_inherits_no_peer_access() -> Result<()> {
     pool.close()?;
     let mut calls = rig.calls().names();
     calls.retain(|call| call.starts_with("cuMemPool"));
-    assert_eq!(calls, ["cuMemPoolSetAccess", "cuMemPoolSetAccess", "cuMemPoolDestroy"]);
+    assert_eq!(
+        calls,
+        ["cuMemPoolSetAccess", "cuMemPoolSetAccess", "cuMemPoolTrimTo", "cuMemPoolDestroy"]
+    );
     let heir = capped(&device, MIB);
     assert_eq!([heir.access(&peers[0])?, heir.access(&peers[1])?], [Access::None; 2]);
     Ok(())

@@ -20,7 +20,10 @@ fn buffers_keep_their_pool() -> Result<()> {
     drop(buffer);
     let mut calls = rig.calls().names();
     calls.retain(|call| !call.starts_with("cuCtx") && !call.starts_with("cuThread"));
-    assert_eq!(calls, ["cuMemFreeAsync", "cuStreamSynchronize", "cuMemPoolDestroy"]);
+    assert_eq!(
+        calls,
+        ["cuMemFreeAsync", "cuStreamSynchronize", "cuMemPoolTrimTo", "cuMemPoolDestroy"]
+    );
     Ok(())
 }
 

@@ -1,6 +1,7 @@
 //! The driver's stream-ordered memory pools.
 
 mod attributes;
+mod gate;
 mod properties;
 
 use std::ptr::null_mut;
@@ -8,6 +9,7 @@ use std::ptr::null_mut;
 use cuda_sys::CUmemoryPool;
 
 pub use attributes::{PoolCounter, ReusePolicy};
+pub(crate) use gate::{Gate, Stay};
 pub use properties::{PoolLimit, PoolProperties};
 
 use crate::handle::Handle;
@@ -16,8 +18,8 @@ use crate::{Access, Context, DevicePtr, Location, Result, Stream};
 /// A pool from which streams allocate.
 ///
 /// Destroy it only after the streams that hold its frees have been synchronised. Otherwise a later
-/// pool's destruction can crash or hang the driver. So can destroying it while another thread is
-/// synchronising a stream that has used it.
+/// pool's destruction can crash or hang the driver. So can destroying it while another thread waits
+/// for a stream that has used it, or destroys one: with several threads, use [`MemoryPool::retire`].
 ///
 /// ```
 /// use cuda_driver::{Location, MemoryPool, PoolCounter, PoolLimit, PoolProperties};
@@ -154,7 +156,8 @@ impl Stream {
     ///
     /// # Safety
     /// The caller owns the allocation at `address`, and this stream is ordered after every use of
-    /// it. The stream is synchronised before the pool is destroyed.
+    /// it. The stream is synchronised before the pool is destroyed. If other threads may be using
+    /// the driver by then, the pool is [retired](MemoryPool::retire).
     #[inline]
     pub unsafe fn free(&self, address: DevicePtr) -> Result<()> {
         self.unscoped(

@@ -26,13 +26,6 @@ macro_rules! call_on {
     }};
 }
 
-/// Wraps `call_in!` or `call_on!`, for a call during which the driver may visit any pool.
-macro_rules! visiting_pools {
-    ($driver:expr, $stay:expr, $call:ident!($on:expr, $name:ident $arguments:tt)) => {
-        $driver.visiting_pools(&cuda_sys::symbols::$name, $stay, || $call!($on, $name $arguments))
-    };
-}
-
 /// Like `call!`, for a query: `NOT_READY` is `Ok(false)`, and costs no error.
 macro_rules! query {
     ($driver:expr, $name:ident($($argument:expr),* $(,)?)) => {{

@@ -3,7 +3,6 @@ use std::sync::Arc;
 
 use cuda_sys::{CUcontext, CUctx_flags};
 
-use crate::pool::Stay;
 use crate::{Device, Driver, Error, Event, EventFlags, Result};
 
 /// A share in a context. Clones are equal, and the last one releases it.
@@ -155,12 +154,11 @@ impl Context {
         if driver.gate().has_retired()
             && let Ok(mark) = self.mark()
         {
-            driver.gate().wait_outside(|| mark.query());
+            // Without this, a query would ruin a global capture in another context.
+            _ = driver.with_relaxed_capture(|| driver.gate().wait_outside(|| mark.query()));
         }
         // SAFETY: the call takes no arguments.
-        unsafe {
-            visiting_pools!(driver, Stay::UntilWorkIsDone, call_in!(self, cuCtxSynchronize()))
-        }
+        driver.keeping_pools(|| unsafe { call_in!(self, cuCtxSynchronize()) })
     }
 
     /// An event that marks all work in the context so far. It needs CUDA 12.5.

@@ -4,6 +4,7 @@ use std::time::Duration;
 use cuda_sys::{CUevent, CUevent_flags};
 
 use crate::handle::Handle;
+use crate::pool::Stay;
 use crate::{Context, Error, Result, Stream};
 
 /// A marker in a stream. Destroying it does not disturb the waits already queued on it.
@@ -24,6 +25,14 @@ use crate::{Context, Error, Result, Stream};
 #[derive(Debug)]
 pub struct Event {
     handle: Handle<CUevent>,
+    recorders: Recorders,
+}
+
+/// Who may record an event.
+#[derive(Debug, Clone, Copy)]
+enum Recorders {
+    ThisProcess,
+    Unknown,
 }
 
 destroyed_by!(CUevent, cuEventDestroy_v2);
@@ -43,16 +52,20 @@ bitflags::bitflags! {
 }
 
 impl Event {
-    handle_methods!(CUevent);
+    handle_methods!(CUevent, recorders: Recorders::Unknown);
 
     /// A new event, which counts as finished until it is recorded.
     pub fn create(context: &Context, flags: EventFlags) -> Result<Self> {
         let mut raw = null_mut();
         // SAFETY: `raw` is writable, and the event that it receives is ours alone.
-        unsafe {
+        let mut event = unsafe {
             call_in!(context, cuEventCreate(&mut raw, flags.bits()))?;
-            Ok(Self::from_raw(context, raw))
+            Self::from_raw(context, raw)
+        };
+        if !flags.contains(EventFlags::INTERPROCESS) {
+            event.recorders = Recorders::ThisProcess;
         }
+        Ok(event)
     }
 
     /// Marks the work queued on `stream` so far, in place of any earlier mark.
@@ -72,11 +85,15 @@ impl Event {
     /// Waits for the marked work.
     pub fn synchronize(&self) -> Result<()> {
         let (context, driver) = (self.context(), self.context().driver());
-        let stay = driver.gate().wait_outside(|| self.query());
+        let stay = match self.recorders {
+            Recorders::ThisProcess => driver.gate().wait_outside(|| self.query()),
+            // Polling follows each new record, and would never catch up with a busy producer.
+            Recorders::Unknown => Stay::UntilWorkIsDone,
+        };
         // SAFETY: the event is live.
-        unsafe {
-            visiting_pools!(driver, stay, call_in!(context, cuEventSynchronize(self.as_raw())))
-        }
+        driver.visiting_pools(stay, || unsafe {
+            call_in!(context, cuEventSynchronize(self.as_raw()))
+        })
     }
 
     /// The GPU's time from `start` to this event, or zero if `start` came later.

@@ -75,7 +75,7 @@ impl<R: Destroy> Drop for Handle<R> {
 }
 
 /// Writes `context` and `close` for a type with a `handle` field. Given the raw type, it also
-/// writes the conversions to and from it.
+/// writes the conversions to and from it, which give any other fields the values listed.
 macro_rules! handle_methods {
     () => {
         /// The context that this handle keeps alive.
@@ -89,7 +89,7 @@ macro_rules! handle_methods {
             self.handle.close()
         }
     };
-    ($raw:ty) => {
+    ($raw:ty $(, $field:ident: $value:expr)*) => {
         handle_methods!();
 
         /// The raw handle, which stays owned by `self`.
@@ -110,7 +110,7 @@ macro_rules! handle_methods {
         pub unsafe fn from_raw(context: &$crate::Context, raw: $raw) -> Self {
             // SAFETY: the caller's promise is the same.
             let handle = unsafe { $crate::handle::Handle::owned(context, raw) };
-            Self { handle }
+            Self { handle $(, $field: $value)* }
         }
 
         /// Uses a raw handle that someone else owns and will destroy.
@@ -120,7 +120,7 @@ macro_rules! handle_methods {
         pub unsafe fn borrow_raw(context: &$crate::Context, raw: $raw) -> Self {
             // SAFETY: the caller's promise is the same.
             let handle = unsafe { $crate::handle::Handle::borrowed(context, raw) };
-            Self { handle }
+            Self { handle $(, $field: $value)* }
         }
     };
 }

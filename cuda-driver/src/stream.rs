@@ -27,13 +27,8 @@ pub struct Stream {
 impl Destroy for CUstream {
     unsafe fn destroy(self, context: &Context) -> Result<()> {
         // SAFETY: the caller owns the stream and never uses it again.
-        unsafe {
-            visiting_pools!(
-                context.driver(),
-                Stay::Brief,
-                call_in!(context, cuStreamDestroy_v2(self))
-            )
-        }
+        let destroy = || unsafe { call_in!(context, cuStreamDestroy_v2(self)) };
+        context.driver().visiting_pools(Stay::Brief, destroy)
     }
 }
 
@@ -123,17 +118,29 @@ impl Stream {
 
     /// Waits for all queued work.
     pub fn synchronize(&self) -> Result<()> {
-        let driver = self.context().driver();
-        // An event can be polled for. A stream that other threads feed may never be idle.
+        let (driver, mut stay) = (self.context().driver(), Stay::UntilWorkIsDone);
         if driver.gate().has_retired()
-            && let Ok(mark) = Event::create(self.context(), EventFlags::DISABLE_TIMING)
-            && mark.record(self).is_ok()
+            && let Ok(is_idle) = self.query()
         {
-            return mark.synchronize();
+            if is_idle {
+                stay = Stay::Brief;
+            } else if let Some(mark) = self.mark() {
+                return mark.synchronize();
+            }
         }
-        let stay = Stay::UntilWorkIsDone;
         // SAFETY: the stream is live.
-        unsafe { visiting_pools!(driver, stay, call_on!(self, cuStreamSynchronize(self.as_raw()))) }
+        driver
+            .visiting_pools(stay, || unsafe { call_on!(self, cuStreamSynchronize(self.as_raw())) })
+    }
+
+    /// An event to poll for, since a stream that other threads feed may never be idle. On a blocking
+    /// or default stream, recording one would also wait for other streams.
+    fn mark(&self) -> Option<Event> {
+        if !self.flags().ok()?.contains(StreamFlags::NON_BLOCKING) {
+            return None;
+        }
+        let mark = Event::create(self.context(), EventFlags::DISABLE_TIMING).ok()?;
+        mark.record(self).ok().map(|()| mark)
     }
 
     /// Makes later work wait for what `event` last recorded.

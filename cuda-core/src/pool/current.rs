@@ -38,7 +38,8 @@ impl Pool {
     /// device, in every library of the process, until the guard ends. That keeps them from bringing
     /// the default pool into being. They are held to the driver's limit, a little above the cap.
     ///
-    /// Guards nest on one thread. Another thread that wants one for the same device waits.
+    /// Guards nest on one thread. Another thread that wants one for the same device waits. End the
+    /// last guard only when no thread is calling `cuMemAllocAsync`.
     ///
     /// When the last guard ends, the device is as it was at the start of the process: its default
     /// pool is current, and has not been touched. A pool that other code made current is not put

@@ -28,10 +28,10 @@ use crate::{Allocation, Buffer, Device, MemoryKind, MemoryResource, Result, Stre
 /// Clones are cheap, and equal. Buffers keep their pool alive. Dropping its last owner waits for
 /// the streams on which its memory was freed, since destroying it earlier can crash the driver.
 ///
-/// Its memory is back when that drop returns. If other threads are then waiting for the GPU, its
-/// address space follows when they have finished, since the driver may use the pool in any wait.
-/// **Waits made by another library cannot be seen**: do not drop the last owner while one may be
-/// waiting for the device, or for a stream that has used the pool.
+/// The driver may use the pool during any thread's wait for the GPU. So if others are waiting, the
+/// drop trims the pool and leaves its destruction, and its address space, to the last of them.
+/// **Another library's waits cannot be seen**: if one may overlap the drop, make it inside
+/// [`Driver::keeping_pools`](crate::Driver::keeping_pools).
 ///
 /// ```
 /// use cuda_core::{MIB, MemoryResource, Pool};

@@ -266,7 +266,8 @@ impl PoolState {
             // Another thread's wait may put the destruction off, and the memory need not stay for
             // that. If this fails, the destruction frees it.
             _ = gpu.beside_captures(|| raw.trim_to(0));
-            raw.retire(gpu.ledger().note_dropped_pool(entry))
+            let entry = gpu.ledger().note_dropped_pool(entry);
+            raw.retire(move || drop(entry))
         })
     }
 

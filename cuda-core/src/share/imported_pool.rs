@@ -233,7 +233,8 @@ impl Drop for Claim {
         let Some(index) = position(&imports, self.handle, &self.device) else { return };
         let import = &mut imports[index];
         import.claims -= 1;
-        // A buffer that could not be freed leaks the pool with it.
+        // A buffer that could not be freed leaks the pool with it. The pool need not be retired,
+        // as no stream has allocated from it or freed to it.
         if import.claims == 0 && import.buffers.is_empty() && !import.stays_open {
             imports.swap_remove(index);
         }

@@ -95,7 +95,7 @@ impl Device {
         if !raw.is_in_context()? {
             return Err(Error::invalid("the stream is not in this device's primary context"));
         }
-        Ok(Stream::wrap(self, raw, Role::Adopted { _owner: Box::new(owner) }))
+        Ok(Stream::wrap(self, raw, Role::Adopted { owner: Some(Box::new(owner)) }))
     }
 }
 

@@ -23,7 +23,8 @@ pub(crate) enum Role {
     Owned,
     /// Another library's, which may capture it at any time.
     Adopted {
-        _owner: Box<dyn Send + Sync>,
+        /// Taken when the queue is dropped.
+        owner: Option<Box<dyn Send + Sync>>,
     },
     Capture(Arc<Capture>),
 }
@@ -124,6 +125,15 @@ impl Queue {
 
     fn new_event(&self) -> Result<cuda_driver::Event> {
         Ok(cuda_driver::Event::create(self.gpu.context(), EventFlags::DISABLE_TIMING)?)
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        if let Role::Adopted { owner } = &mut self.role {
+            // The owner may destroy the stream, which uses the pools that the stream has used.
+            self.gpu.driver().keeping_pools(|| drop(owner.take()));
+        }
     }
 }
 

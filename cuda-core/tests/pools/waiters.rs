@@ -6,7 +6,9 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use cuda_core::{Device, Driver, Event, GIB, KIB, MIB, MemoryResource, Pool, Result, Stream};
+use cuda_core::{
+    Device, Driver, Event, GIB, HandleTypes, KIB, MIB, MemoryResource, Pool, Result, Stream, driver,
+};
 use cuda_sys::{CUresult, Interceptor, Symbol};
 use cuda_test_utils::sim::Machine;
 use cuda_test_utils::{Latch, Rig, isolated, require};
@@ -109,6 +111,8 @@ impl Overlaps {
         let api = rig.driver().api().clone().with_interceptor(overlaps.clone());
         // SAFETY: the table is the rig's, with every call passed on.
         let driver = unsafe { Driver::from_api(api) }.unwrap();
+        let outer = rig.driver().clone();
+        driver.set_drop_hook(move |error| outer.report_drop_error(error));
         (overlaps, Device::open_with(&driver, 0).unwrap())
     }
 }
@@ -172,7 +176,69 @@ fn a_later_wait_does_not_put_the_destruction_off(
 }
 
 #[test]
-fn pools_come_and_go_beside_a_stuck_wait_and_leave_nothing_behind() {
+fn a_dropped_pool_outlasts_another_librarys_call_that_is_declared() -> Result<()> {
+    let (rig, device, stream) = setup();
+    let pool = used_by(&stream, capped(&device, MIB));
+    let destroyed_meanwhile = device.driver().keeping_pools(|| {
+        thread::spawn(|| pool.close()).join().unwrap()?;
+        stream.synchronize().map(|()| rig.calls().count_of(DESTROY))
+    })?;
+    assert_eq!((destroyed_meanwhile, rig.calls().count_of(DESTROY)), (0, 1));
+    Ok(())
+}
+
+#[test]
+fn a_dropped_pool_outlasts_the_drop_of_an_adopted_streams_owner() -> Result<()> {
+    struct Owner(Option<Pool>, Rig);
+    impl Drop for Owner {
+        fn drop(&mut self) {
+            drop(self.0.take());
+            assert_eq!(self.1.calls().count_of(DESTROY), 0);
+        }
+    }
+    let (rig, device, stream) = setup();
+    let owner = Owner(Some(capped(&device, MIB)), rig.clone());
+    // SAFETY: `stream` outlives the result, and nobody captures it.
+    drop(unsafe { device.adopt_stream(stream.as_raw(), owner)? });
+    assert_eq!(rig.calls().count_of(DESTROY), 1);
+    Ok(())
+}
+
+#[test]
+fn a_wait_for_a_blocking_stream_does_not_take_in_the_legacy_streams_later_work() -> Result<()> {
+    let (rig, device, _stream) = setup();
+    let raw = driver::Stream::create(device.context(), Default::default(), Default::default())?;
+    // SAFETY: one has its owner, the other is the legacy stream, and nobody captures them.
+    let (blocking, legacy) = unsafe {
+        (device.adopt_stream(raw.as_raw(), raw)?, device.adopt_stream(std::ptr::null_mut(), ())?)
+    };
+    let latches = (Latch::hold(&blocking), Latch::hold(&legacy));
+    device.driver().keeping_pools(|| {
+        capped(&device, MIB).close()?;
+        let waiter = Wait::Stream.start(&rig, &blocking);
+        latches.0.release();
+        waiter.join().unwrap()?;
+        blocking.synchronize()
+    })?;
+    assert!(!legacy.is_idle()?);
+    latches.1.release();
+    Ok(())
+}
+
+#[test]
+fn a_shared_event_is_not_polled() -> Result<()> {
+    let (rig, device, stream) = setup();
+    let mut event = Event::interprocess(&device)?;
+    event.record(&stream)?;
+    device.driver().keeping_pools(|| capped(&device, MIB).close().and(event.synchronize()))?;
+    assert_eq!(rig.calls().count_of("cuEventQuery"), 0);
+    Ok(())
+}
+
+#[rstest]
+#[case::private(HandleTypes::empty())]
+#[case::exportable(HandleTypes::FILE_DESCRIPTOR)]
+fn pools_come_and_go_beside_a_stuck_wait_and_leave_nothing_behind(#[case] sharing: HandleTypes) {
     isolated(|| {
         let (rig, device, stream) = setup();
         let stuck = device.new_stream().unwrap();
@@ -183,9 +249,9 @@ fn pools_come_and_go_beside_a_stuck_wait_and_leave_nothing_behind() {
         let noise = if rig.machine().is_some() { 0 } else { 256 * MIB };
 
         for _ in 0..50 {
-            let pool = capped(&device, GIB);
+            let pool = Pool::builder(&device).exportable(sharing).cap(GIB).build().unwrap();
             assert_works(&pool, &stream);
-            stream.fill(&mut pool.alloc::<u8>(&stream, KIB).unwrap(), 1).unwrap();
+            stream.fill(&mut pool.alloc::<u32>(&stream, 256).unwrap(), 1).unwrap();
         }
         assert_eq!(rig.calls().count_of(DESTROY), 1);
         let free_now = device.memory_info().unwrap().free;

@@ -4,17 +4,16 @@
 //! have used. The driver does not hold `cuMemPoolDestroy` off meanwhile, and then uses freed memory.
 //!
 //! A lock would make a drop wait for unrelated streams. So a pool that is retired during such a call
-//! is destroyed by the last call to leave. Until then, new waits do their waiting outside.
+//! is destroyed by the last call to leave. Until then, new waits poll outside where they can.
 
 use std::mem;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use cuda_sys::Symbol;
-
-use crate::{Driver, MemoryPool, Result, closing};
+use crate::{Driver, MemoryPool, Result, callback, closing};
 
 /// How long a call lets the brief ones before it leave. Calls that kept overlapping would put the
 /// destruction off for good, but one that was taken for brief may block after all.
@@ -48,7 +47,7 @@ struct State {
 
 struct Retired {
     pool: MemoryPool,
-    _companion: Box<dyn Send>,
+    when_destroyed: Box<dyn FnOnce() + Send>,
 }
 
 /// One call's place inside the gate.
@@ -99,43 +98,70 @@ impl Gate {
 }
 
 impl Driver {
-    /// Makes a call during which no retired pool may be destroyed.
-    pub(crate) fn visiting_pools(
-        &self,
-        symbol: &'static Symbol,
-        stay: Stay,
-        call: impl FnOnce() -> Result<()>,
-    ) -> Result<()> {
-        // A forked child may have inherited the lock held.
-        self.admit(symbol)?;
-        let gate = self.gate();
+    /// Runs `work`, during which no [retired](MemoryPool::retire) pool is destroyed.
+    ///
+    /// This crate's own calls need none of this. It is for another library's call that waits for the
+    /// GPU or destroys a stream, on one thread, while another may be dropping a pool.
+    ///
+    /// ```
+    /// # let device = cuda_test_utils::device();
+    /// # let driver = device.driver();
+    /// # let other_library_synchronize = || true;
+    /// let finished = driver.keeping_pools(|| other_library_synchronize());
+    /// # assert!(finished);
+    /// ```
+    pub fn keeping_pools<R>(&self, work: impl FnOnce() -> R) -> R {
+        self.visiting_pools(Stay::UntilWorkIsDone, work)
+    }
+
+    pub(crate) fn visiting_pools<R>(&self, stay: Stay, call: impl FnOnce() -> R) -> R {
+        let _visit = self.may_use_gate().then(|| Visit::begin(self, stay));
+        call()
+    }
+
+    /// A forked child may have inherited the lock held, and a callback must not wait for it. Their
+    /// driver calls are refused anyway.
+    fn may_use_gate(&self) -> bool {
+        !self.is_forked() && !callback::is_running()
+    }
+}
+
+impl<'a> Visit<'a> {
+    fn begin(driver: &'a Driver, stay: Stay) -> Self {
+        let gate = driver.gate();
         let state =
             gate.emptied.wait_timeout_while(gate.lock(), COURTESY, State::is_about_to_empty);
         *state.unwrap_or_else(PoisonError::into_inner).0.count(stay) += 1;
-        let _visit = Visit(self, stay);
-        call()
+        Self(driver, stay)
     }
 }
 
 impl Drop for Visit<'_> {
     fn drop(&mut self) {
-        let gate = self.0.gate();
+        let Self(driver, stay) = *self;
+        if !driver.may_use_gate() {
+            return;
+        }
+        let gate = driver.gate();
         let mut state = gate.lock();
-        *state.count(self.1) -= 1;
+        *state.count(stay) -= 1;
         if state.retired.is_empty() || !state.is_vacant() {
             return;
         }
         let mut retired = mem::take(&mut state.retired);
-        let errors: Vec<_> =
-            retired.iter_mut().filter_map(|it| it.pool.handle.close().err()).collect();
+        let outcomes: Vec<_> = retired.iter_mut().map(|it| it.pool.handle.close()).collect();
         gate.has_retired.store(false, Ordering::Relaxed);
         drop(state);
         gate.emptied.notify_all();
-        // They are not this call's errors, even if it is part of a `Driver::close`.
-        closing::apart(|| {
-            errors.iter().for_each(|error| self.0.report_drop_error(error));
-            drop(retired);
-        });
+        for (Retired { pool, when_destroyed }, outcome) in retired.into_iter().zip(outcomes) {
+            let finish = AssertUnwindSafe(move || {
+                drop(pool);
+                outcome
+                    .map_or_else(|error| driver.report_drop_error(&error), |()| when_destroyed());
+            });
+            // None of this is the failure of the call that is leaving, or of a close around it.
+            closing::apart(|| callback::contain(catch_unwind(finish)));
+        }
     }
 }
 
@@ -143,8 +169,11 @@ impl MemoryPool {
     /// Like [`MemoryPool::close`], but safe beside other threads that wait for streams, events or
     /// contexts, or destroy streams, through this pool's [`Driver`]. It waits for none of them.
     ///
-    /// While any is in such a call, the pool lives on. The last to return destroys it, and sends an
-    /// error to the drop hook. `companion` is dropped after the pool, on the same thread.
+    /// While any is in such a call, the pool lives on, and importing it again would give the handle
+    /// that is about to end. The last to return destroys it, and sends an error to the drop hook.
+    ///
+    /// `when_destroyed` runs if that succeeds. It may run on any thread, under an allocator's lock,
+    /// so it should only log, count or signal. On another thread, a panic in it goes no further.
     ///
     /// ```
     /// use cuda_driver::{Location, MemoryPool, PoolLimit, PoolProperties};
@@ -154,22 +183,23 @@ impl MemoryPool {
     /// # if context.driver().version() < PoolLimit::SINCE { return Ok(()) }
     /// let limit = PoolLimit::Bytes(std::num::NonZeroUsize::new(64 << 20).unwrap());
     /// let properties = PoolProperties::new(Location::Device(context.device().id()), limit);
-    /// let (companion, gone) = std::sync::mpsc::channel::<()>();
-    /// MemoryPool::create(context, &properties)?.retire(companion)?;
-    /// assert!(gone.recv().is_err());
+    /// let (tell, destroyed) = std::sync::mpsc::channel();
+    /// MemoryPool::create(context, &properties)?.retire(move || _ = tell.send(()))?;
+    /// assert!(destroyed.recv().is_ok());
     /// # Ok::<(), cuda_driver::Error>(())
     /// ```
-    pub fn retire(mut self, companion: impl Send + 'static) -> Result<()> {
+    pub fn retire(mut self, when_destroyed: impl FnOnce() + Send + 'static) -> Result<()> {
         let driver = self.context().driver().clone();
-        if let Err(refusal) = driver.admit(&cuda_sys::symbols::cuMemPoolDestroy) {
-            self.handle.disown();
-            return Err(refusal);
+        if !driver.may_use_gate() {
+            return self.close();
         }
         let mut state = driver.gate().lock();
         if state.is_vacant() {
-            return self.handle.close();
+            let outcome = self.handle.close();
+            drop(state);
+            return outcome.map(|()| when_destroyed());
         }
-        state.retired.push(Retired { pool: self, _companion: Box::new(companion) });
+        state.retired.push(Retired { pool: self, when_destroyed: Box::new(when_destroyed) });
         driver.gate().has_retired.store(true, Ordering::Relaxed);
         Ok(())
     }

@@ -140,3 +140,20 @@ fn a_limit_is_never_sent_to_a_driver_that_has_none() {
     assert_eq!(error.unwrap_err().kind(), ErrorKind::DriverTooOld);
     assert_eq!(rig.calls().count_of("cuMemPoolCreate"), 0);
 }
+
+#[test]
+fn a_panic_after_a_retired_pools_destruction_does_not_reach_the_last_call() -> Result<()> {
+    let rig = Rig::simulated(Machine::new());
+    let context = rig.driver().device(0)?.primary_context()?;
+    let limit = PoolLimit::Bytes(NonZeroUsize::MIN);
+    let properties = PoolProperties::new(Location::Device(context.device().id()), limit);
+    let (tell, destroyed) = std::sync::mpsc::channel();
+    rig.driver().keeping_pools(|| -> Result<()> {
+        MemoryPool::create(&context, &properties)?.retire(|| panic!("contained"))?;
+        MemoryPool::create(&context, &properties)?.retire(move || _ = tell.send(()))?;
+        assert!(destroyed.try_recv().is_err());
+        Ok(())
+    })?;
+    assert_eq!((destroyed.try_recv(), rig.calls().count_of("cuMemPoolDestroy")), (Ok(()), 2));
+    Ok(())
+}

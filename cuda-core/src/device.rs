@@ -7,6 +7,7 @@ use cuda_driver::{
 
 use crate::gpu::{Gpu, WeakGpu};
 use crate::resource::DefaultResource;
+use crate::stream::PoolsMade;
 use crate::sync::lock;
 use crate::transfer::Staging;
 use crate::{Error, ErrorKind, Result};
@@ -38,6 +39,7 @@ struct Known {
     device: Weak<Open>,
     /// A resource keeps this past the device's last handle, and must still recognise its streams.
     gpu: WeakGpu,
+    pools_made: PoolsMade,
 }
 
 /// The addresses of a driver's table and of a context. Comparing these, rather than the devices,
@@ -66,13 +68,16 @@ impl Device {
             return Ok(Self(same));
         }
         let gpu = known.and_then(|known| known.gpu.upgrade());
+        let sibling = open.iter().find(|known| known.identity.0 == identity.0);
+        let pools_made = sibling.map(|known| known.pools_made.clone()).unwrap_or_default();
         let device = Arc::new(Open {
             default_resource: OnceLock::new(),
             staging: OnceLock::new(),
-            gpu: gpu.unwrap_or_else(|| Gpu::new(context)),
+            gpu: gpu.unwrap_or_else(|| Gpu::new(context, pools_made.clone())),
         });
         open.retain(|known| known.identity != identity);
-        open.push(Known { identity, device: Arc::downgrade(&device), gpu: device.gpu.downgrade() });
+        let gpu = device.gpu.downgrade();
+        open.push(Known { identity, device: Arc::downgrade(&device), gpu, pools_made });
         Ok(Self(device))
     }
 

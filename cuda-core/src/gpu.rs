@@ -8,7 +8,7 @@ use cuda_driver::{Context, Driver, Location};
 
 use crate::oom::Ledger;
 use crate::record::RecorderSlot;
-use crate::stream::Queue;
+use crate::stream::{Leftovers, PoolsMade, Queue};
 use crate::sync::lock;
 use crate::{Error, Result};
 
@@ -19,6 +19,7 @@ pub(crate) struct Gpu(Arc<State>);
 struct State {
     context: Context,
     queues: Mutex<Vec<Weak<Queue>>>,
+    leftovers: Leftovers,
     open_captures: Mutex<usize>,
     ledger: Ledger,
     recorder: RecorderSlot,
@@ -43,10 +44,11 @@ impl WeakGpu {
 }
 
 impl Gpu {
-    pub(crate) fn new(context: Context) -> Self {
+    pub(crate) fn new(context: Context, pools_made: PoolsMade) -> Self {
         Self(Arc::new(State {
             context,
             queues: Mutex::default(),
+            leftovers: Leftovers::new(pools_made),
             open_captures: Mutex::default(),
             ledger: Ledger::default(),
             recorder: RecorderSlot::default(),
@@ -82,6 +84,10 @@ impl Gpu {
 
     pub(crate) fn ledger(&self) -> &Ledger {
         &self.0.ledger
+    }
+
+    pub(crate) fn leftovers(&self) -> &Leftovers {
+        &self.0.leftovers
     }
 
     pub(crate) fn recorder(&self) -> &RecorderSlot {
@@ -132,6 +138,8 @@ impl Gpu {
             }
         }
         self.context().synchronize()?;
+        drop(open_captures);
+        self.leftovers().sweep();
         Ok(true)
     }
 }

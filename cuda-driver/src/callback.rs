@@ -6,6 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use cuda_sys::{CUresult, CUstream};
 
+use crate::pool::PendingCallback;
 use crate::{Error, Result, Stream};
 
 thread_local! {
@@ -27,13 +28,20 @@ pub(crate) fn contain(outcome: std::thread::Result<()>) {
     }
 }
 
+struct Queued<F> {
+    callback: F,
+    pending: Option<PendingCallback>,
+}
+
 unsafe extern "system" fn run<F: FnOnce(Result<()>)>(
     _: CUstream,
     status: CUresult,
     data: *mut c_void,
 ) {
     // SAFETY: `data` is the box that `add_callback` gave up, and the driver calls back once.
-    let callback = unsafe { Box::from_raw(data.cast::<F>()) };
+    let Queued { callback, pending } = *unsafe { Box::from_raw(data.cast::<Queued<F>>()) };
+    // The driver has visited its pools by now.
+    drop(pending);
     let status = match status {
         CUresult::CUDA_SUCCESS => Ok(()),
         code => Err(Error::failed(&cuda_sys::symbols::cuStreamAddCallback, code)),
@@ -50,7 +58,8 @@ impl Stream {
     /// this crate from inside it are refused, and a panic goes no further. A stream that is being
     /// captured refuses callbacks.
     pub fn add_callback<F: FnOnce(Result<()>) + Send + 'static>(&self, callback: F) -> Result<()> {
-        let data = Box::into_raw(Box::new(callback));
+        let pending = self.context().driver().expect_callback();
+        let data = Box::into_raw(Box::new(Queued { callback, pending }));
         // SAFETY: `run::<F>` matches `data`, and `F` may move to the driver's thread.
         let queued = unsafe {
             call_on!(self, cuStreamAddCallback(self.as_raw(), Some(run::<F>), data.cast(), 0))

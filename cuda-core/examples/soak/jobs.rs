@@ -7,6 +7,7 @@ use cuda_core::share::Export;
 use cuda_core::{
     Access, Arena, Graph, HandleTypes, KIB, MIB, MemoryResource, Pool, SleepContents, VirtualBuffer,
 };
+use cuda_test_utils::block_on;
 use cuda_test_utils::kernels::pattern;
 
 use crate::Outcome;
@@ -27,14 +28,15 @@ pub(crate) struct Job {
     pub(crate) run: fn(&mut Worker<'_>) -> Outcome,
 }
 
-pub(crate) const JOBS: [Job; 13] = [
+pub(crate) const JOBS: [Job; 14] = [
     Job { name: "default arena", weights: [24, 0], run: default_arena },
     Job { name: "capped arena", weights: [24, 1], run: capped_arena },
     Job { name: "handing over", weights: [12, 2], run: hand_over },
     Job { name: "pinned cache", weights: [8, 0], run: pinned_cache },
     Job { name: "upload, download", weights: [6, 0], run: transfer },
     Job { name: "virtual buffer", weights: [8, 0], run: virtual_buffer },
-    Job { name: "passing stream", weights: [3, 0], run: passing_stream },
+    Job { name: "passing stream", weights: [3, 2], run: passing_stream },
+    Job { name: "awaiting", weights: [2, 2], run: awaiting },
     Job { name: "pool", weights: [2, 9], run: pool },
     Job { name: "graph", weights: [2, 0], run: graph },
     Job { name: "virtual export", weights: [2, 0], run: virtual_export },
@@ -176,6 +178,14 @@ fn passing_stream(worker: &mut Worker<'_>) -> Outcome {
     let seed = source.seed;
     worker.check(words.view(), seed)?;
     let buffer = worker.patterned(words)?;
+    worker.hold(buffer)
+}
+
+/// A future for a stream, and one for an event that is dropped with its callback still to come.
+fn awaiting(worker: &mut Worker<'_>) -> Outcome {
+    let (stream, buffer) = (worker.stream()?, fresh(worker, &worker.common.device, MIB)?);
+    drop(worker.stream()?.record()?.completion()?);
+    block_on(stream.completion()?)?;
     worker.hold(buffer)
 }
 

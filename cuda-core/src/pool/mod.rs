@@ -28,8 +28,8 @@ use crate::{Allocation, Buffer, Device, MemoryKind, MemoryResource, Result, Stre
 /// Clones are cheap, and equal. Buffers keep their pool alive. Dropping its last owner waits for
 /// the streams on which its memory was freed, since destroying it earlier can crash the driver.
 ///
-/// The driver may use the pool during any thread's wait for the GPU. So if others are waiting, the
-/// drop trims the pool and leaves its destruction, and its address space, to the last of them.
+/// The driver may use the pool during any thread's wait for the GPU, and before any callback. While
+/// those are pending, the drop trims the pool, and its address space is released after them.
 /// **Another library's waits cannot be seen**: if one may overlap the drop, make it inside
 /// [`Driver::keeping_pools`](crate::Driver::keeping_pools).
 ///

@@ -48,6 +48,7 @@ impl PoolState {
     pub(super) fn create(gpu: &Gpu, options: Options) -> Result<Self> {
         let Plan { properties, addresses } = options.plan(gpu)?;
         let name = options.name();
+        gpu.leftovers().note_pool();
         let raw = gpu.reserve_addresses(name, addresses, || {
             MemoryPool::create(gpu.context(), &properties)
         })?;

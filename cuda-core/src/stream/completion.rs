@@ -87,7 +87,12 @@ impl Future for Completion {
         let waker = context.waker().clone();
         let mut progress = lock(&self.progress);
         match progress.outcome.clone() {
-            Some(outcome) => Poll::Ready(Ok(outcome?)),
+            Some(outcome) => {
+                drop(progress);
+                // Destroys the dropped pools that only the callback kept, which it could not do.
+                self.stream.driver().keeping_pools(|| ());
+                Poll::Ready(Ok(outcome?))
+            }
             None => {
                 let stale = progress.waker.replace(waker);
                 drop(progress);

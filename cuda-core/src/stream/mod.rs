@@ -2,6 +2,7 @@
 
 mod completion;
 mod event;
+mod leftovers;
 mod queue;
 
 use std::fmt;
@@ -10,6 +11,7 @@ use std::sync::Arc;
 pub use completion::Completion;
 use cuda_driver::{Driver, StreamFlags, StreamPriority};
 pub use event::Event;
+pub(crate) use leftovers::{Leftovers, PoolsMade};
 pub(crate) use queue::{Queue, Role};
 
 use crate::arena::StreamHeaps;

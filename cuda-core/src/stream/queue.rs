@@ -1,6 +1,7 @@
 //! The driver's stream, and the rules for touching it.
 
 use std::fmt;
+use std::mem::ManuallyDrop;
 use std::sync::{Arc, OnceLock};
 
 use cuda_driver::{CaptureStatus, EventFlags};
@@ -11,7 +12,7 @@ use crate::{Error, ErrorKind, Result};
 
 /// A stream without its device's default resource, so that a resource may hold one.
 pub(crate) struct Queue {
-    raw: cuda_driver::Stream,
+    raw: ManuallyDrop<cuda_driver::Stream>,
     /// Recorded whenever another stream must wait for this one. If threads race, a waiter gets a
     /// later mark than it asked for, which is still right.
     fence: OnceLock<cuda_driver::Event>,
@@ -31,6 +32,7 @@ pub(crate) enum Role {
 
 impl Queue {
     pub(super) fn new(gpu: &Gpu, raw: cuda_driver::Stream, role: Role) -> Arc<Self> {
+        let raw = ManuallyDrop::new(raw);
         let queue = Arc::new(Self { raw, fence: OnceLock::new(), role, gpu: gpu.clone() });
         gpu.register(&queue);
         queue
@@ -130,9 +132,12 @@ impl Queue {
 
 impl Drop for Queue {
     fn drop(&mut self) {
-        if let Role::Adopted { owner } = &mut self.role {
+        // SAFETY: the field is not used again.
+        let raw = unsafe { ManuallyDrop::take(&mut self.raw) };
+        match &mut self.role {
+            Role::Owned | Role::Capture(_) => self.gpu.leftovers().destroy(raw),
             // The owner may destroy the stream, which uses the pools that the stream has used.
-            self.gpu.driver().keeping_pools(|| drop(owner.take()));
+            Role::Adopted { owner } => self.gpu.driver().keeping_pools(|| drop(owner.take())),
         }
     }
 }

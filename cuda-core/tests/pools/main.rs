@@ -7,6 +7,7 @@ mod caps;
 mod captures;
 mod current;
 mod diagnosis;
+mod driver_thread;
 mod failures;
 mod fallback;
 mod host_memory;

@@ -57,3 +57,11 @@ pub(crate) fn assert_works(resource: &impl MemoryResource, stream: &Stream) {
     stream.fill(&mut buffer, 0xC0FFEE).unwrap();
     assert_eq!(stream.download(&buffer).unwrap(), [0xC0FFEE; 256]);
 }
+
+/// A pool that `stream` has used, but whose drop need not wait for it.
+pub(crate) fn used_by(stream: &Stream, pool: Pool) -> Pool {
+    assert_works(&pool, stream);
+    stream.synchronize().unwrap();
+    pool.trim_to(usize::MAX).unwrap();
+    pool
+}

@@ -68,14 +68,6 @@ fn eventually(what: &str, has_happened: impl Fn() -> bool) {
     }
 }
 
-/// A pool that `stream` has used, but whose drop need not wait for it.
-fn used_by(stream: &Stream, pool: Pool) -> Pool {
-    assert_works(&pool, stream);
-    stream.synchronize().unwrap();
-    pool.trim_to(usize::MAX).unwrap();
-    pool
-}
-
 /// Watches for a pool's destruction during a call that may visit it.
 #[derive(Default)]
 struct Overlaps {

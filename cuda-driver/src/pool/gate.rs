@@ -1,15 +1,17 @@
 //! Keeps the destruction of a pool apart from the calls that may be using it.
 //!
-//! A synchronise call, and a stream's destruction, visit every pool that the streams behind them
-//! have used. The driver does not hold `cuMemPoolDestroy` off meanwhile, and then uses freed memory.
+//! A synchronise call, a stream's destruction, and the driver's thread before it runs a callback, all
+//! visit every pool that the streams behind them have used. The driver does not hold
+//! `cuMemPoolDestroy` off meanwhile, and then uses freed memory.
 //!
 //! A lock would make a drop wait for unrelated streams. So a pool that is retired during such a call
-//! is destroyed by the last call to leave. Until then, new waits poll outside where they can.
+//! is destroyed by the last call to leave. Until then, new waits poll outside where they can. A
+//! callback may not call the driver, so it leaves the destruction to the next call that comes.
 
 use std::mem;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -42,12 +44,19 @@ pub(crate) struct Gate {
 struct State {
     brief: usize,
     waiting: usize,
+    /// Each callback that has yet to start holds a clone.
+    callbacks: Arc<()>,
     retired: Vec<Retired>,
 }
 
 struct Retired {
     pool: MemoryPool,
     when_destroyed: Box<dyn FnOnce() + Send>,
+}
+
+/// A callback's place inside the gate. Dropping it takes no lock and makes no driver call.
+pub(crate) struct PendingCallback {
+    _share: Arc<()>,
 }
 
 /// One call's place inside the gate.
@@ -61,12 +70,16 @@ impl State {
         }
     }
 
-    fn is_vacant(&self) -> bool {
-        self.brief + self.waiting == 0
+    fn has_only_brief_calls(&mut self) -> bool {
+        self.waiting == 0 && Arc::get_mut(&mut self.callbacks).is_some()
+    }
+
+    fn is_vacant(&mut self) -> bool {
+        self.brief == 0 && self.has_only_brief_calls()
     }
 
     fn is_about_to_empty(&mut self) -> bool {
-        !self.retired.is_empty() && self.waiting == 0
+        !self.retired.is_empty() && self.brief > 0 && self.has_only_brief_calls()
     }
 }
 
@@ -115,8 +128,16 @@ impl Driver {
     }
 
     pub(crate) fn visiting_pools<R>(&self, stay: Stay, call: impl FnOnce() -> R) -> R {
-        let _visit = self.may_use_gate().then(|| Visit::begin(self, stay));
+        let _visit = self.may_use_gate().then(|| {
+            *self.approach_gate().count(stay) += 1;
+            Visit(self, stay)
+        });
         call()
+    }
+
+    pub(crate) fn expect_callback(&self) -> Option<PendingCallback> {
+        let enter = || PendingCallback { _share: self.approach_gate().callbacks.clone() };
+        self.may_use_gate().then(enter)
     }
 
     /// A forked child may have inherited the lock held, and a callback must not wait for it. Their
@@ -124,53 +145,58 @@ impl Driver {
     fn may_use_gate(&self) -> bool {
         !self.is_forked() && !callback::is_running()
     }
-}
 
-impl<'a> Visit<'a> {
-    fn begin(driver: &'a Driver, stay: Stay) -> Self {
-        let gate = driver.gate();
+    /// Locks the gate, after letting retired pools go if they can.
+    fn approach_gate(&self) -> MutexGuard<'_, State> {
+        let gate = self.gate();
+        if !gate.has_retired() {
+            return gate.lock();
+        }
         let state =
             gate.emptied.wait_timeout_while(gate.lock(), COURTESY, State::is_about_to_empty);
-        *state.unwrap_or_else(PoisonError::into_inner).0.count(stay) += 1;
-        Self(driver, stay)
+        self.destroy_retired_if_vacant(state.unwrap_or_else(PoisonError::into_inner).0);
+        gate.lock()
+    }
+
+    fn destroy_retired_if_vacant(&self, mut state: MutexGuard<'_, State>) {
+        if state.retired.is_empty() || !state.is_vacant() {
+            return;
+        }
+        let mut retired = mem::take(&mut state.retired);
+        let outcomes: Vec<_> = retired.iter_mut().map(|it| it.pool.handle.close()).collect();
+        self.gate().has_retired.store(false, Ordering::Relaxed);
+        drop(state);
+        self.gate().emptied.notify_all();
+        for (Retired { pool, when_destroyed }, outcome) in retired.into_iter().zip(outcomes) {
+            let finish = AssertUnwindSafe(move || {
+                drop(pool);
+                outcome.map_or_else(|error| self.report_drop_error(&error), |()| when_destroyed());
+            });
+            // None of this is the failure of the call in hand, or of a close around it.
+            closing::apart(|| callback::contain(catch_unwind(finish)));
+        }
     }
 }
 
 impl Drop for Visit<'_> {
     fn drop(&mut self) {
         let Self(driver, stay) = *self;
-        if !driver.may_use_gate() {
-            return;
-        }
-        let gate = driver.gate();
-        let mut state = gate.lock();
-        *state.count(stay) -= 1;
-        if state.retired.is_empty() || !state.is_vacant() {
-            return;
-        }
-        let mut retired = mem::take(&mut state.retired);
-        let outcomes: Vec<_> = retired.iter_mut().map(|it| it.pool.handle.close()).collect();
-        gate.has_retired.store(false, Ordering::Relaxed);
-        drop(state);
-        gate.emptied.notify_all();
-        for (Retired { pool, when_destroyed }, outcome) in retired.into_iter().zip(outcomes) {
-            let finish = AssertUnwindSafe(move || {
-                drop(pool);
-                outcome
-                    .map_or_else(|error| driver.report_drop_error(&error), |()| when_destroyed());
-            });
-            // None of this is the failure of the call that is leaving, or of a close around it.
-            closing::apart(|| callback::contain(catch_unwind(finish)));
+        if driver.may_use_gate() {
+            let mut state = driver.gate().lock();
+            *state.count(stay) -= 1;
+            driver.destroy_retired_if_vacant(state);
         }
     }
 }
 
 impl MemoryPool {
-    /// Like [`MemoryPool::close`], but safe beside other threads that wait for streams, events or
-    /// contexts, or destroy streams, through this pool's [`Driver`]. It waits for none of them.
+    /// Like [`MemoryPool::close`], but safe beside what else may use the pool inside the driver: waits
+    /// for streams, events or contexts, the destruction of an idle stream, and callbacks that have yet
+    /// to start. It sees those made through this pool's [`Driver`], and waits for none of them.
     ///
-    /// While any is in such a call, the pool lives on, and importing it again would give the handle
-    /// that is about to end. The last to return destroys it, and sends an error to the drop hook.
+    /// While there are any, the pool lives on, and importing it again would give the handle that is
+    /// about to end. The first such call to find none left destroys it, and sends an error to the
+    /// drop hook. A stream that was destroyed while busy is not seen, and must have finished by then.
     ///
     /// `when_destroyed` runs if that succeeds. It may run on any thread, under an allocator's lock,
     /// so it should only log, count or signal. On another thread, a panic in it goes no further.
@@ -193,7 +219,7 @@ impl MemoryPool {
         if !driver.may_use_gate() {
             return self.close();
         }
-        let mut state = driver.gate().lock();
+        let mut state = driver.approach_gate();
         if state.is_vacant() {
             let outcome = self.handle.close();
             drop(state);

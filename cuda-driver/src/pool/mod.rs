@@ -9,7 +9,7 @@ use std::ptr::null_mut;
 use cuda_sys::CUmemoryPool;
 
 pub use attributes::{PoolCounter, ReusePolicy};
-pub(crate) use gate::{Gate, Stay};
+pub(crate) use gate::{Gate, PendingCallback, Stay};
 pub use properties::{PoolLimit, PoolProperties};
 
 use crate::handle::Handle;
@@ -19,7 +19,7 @@ use crate::{Access, Context, DevicePtr, Location, Result, Stream};
 ///
 /// Destroy it only after the streams that hold its frees have been synchronised. Otherwise a later
 /// pool's destruction can crash or hang the driver. So can destroying it while another thread waits
-/// for a stream that has used it, or destroys one: with several threads, use [`MemoryPool::retire`].
+/// for a stream that has used it, or as a callback comes due there: see [`MemoryPool::retire`].
 ///
 /// ```
 /// use cuda_driver::{Location, MemoryPool, PoolCounter, PoolLimit, PoolProperties};
@@ -156,8 +156,8 @@ impl Stream {
     ///
     /// # Safety
     /// The caller owns the allocation at `address`, and this stream is ordered after every use of
-    /// it. The stream is synchronised before the pool is destroyed. If other threads may be using
-    /// the driver by then, the pool is [retired](MemoryPool::retire).
+    /// it. The stream is synchronised before the pool is destroyed. If other threads or callbacks
+    /// may be active by then, the pool is [retired](MemoryPool::retire).
     #[inline]
     pub unsafe fn free(&self, address: DevicePtr) -> Result<()> {
         self.unscoped(

@@ -18,9 +18,9 @@ pub enum FindingKind {
     IllegalAccess,
     /// A pool was destroyed before its last free was seen to run. This can crash the real driver.
     PoolDestroyedWithFreeQueued,
-    /// A pool was destroyed while another thread waited for a stream that has used it, and that
-    /// holds a free. The real driver can then use freed memory.
-    PoolDestroyedDuringWait,
+    /// A pool was destroyed while a stream that has used it held a free, behind another thread's
+    /// wait, a callback, or a destroyed stream's work. The real driver can then use freed memory.
+    PoolTeardownRace,
     /// A handle was used after it was destroyed, or never existed.
     InvalidHandle,
     /// The driver was called from a host function or from a forked child.

@@ -183,6 +183,31 @@ fn a_pool_destroyed_during_a_wait_that_will_visit_it(
             found(&machine)
         });
         let first = findings.find(|kinds| !kinds.is_empty());
-        assert_eq!(first, is_visited.then(|| vec![PoolDestroyedDuringWait]));
+        assert_eq!(first, is_visited.then(|| vec![PoolTeardownRace]));
     });
+}
+
+unsafe extern "system" fn do_nothing(_: *mut c_void) {}
+
+#[rstest::rstest]
+#[case::a_callback(|g: &Gpu| ok!(g.cuLaunchHostFunc(g.b, Some(do_nothing), null_mut())))]
+#[case::a_destroyed_stream(|g: &Gpu| ok!(g.cuStreamDestroy_v2(g.b)))]
+fn a_pool_destroyed_before_the_drivers_own_thread_visits_it(#[case] cause: fn(&Gpu)) {
+    let (machine, g) = simulate();
+    let [early, late, other, unused] = [(); 4].map(|()| g.pool(MIB));
+    let use_on_a = |pool| ok!(g.cuMemFreeAsync(g.take(pool, KIB, g.a), g.a));
+    [early, late].into_iter().for_each(use_on_a);
+    g.sync(g.a);
+    let latch = g.hold(g.a);
+    use_on_a(other);
+    g.order(g.a, g.b);
+    cause(&g);
+    ok!(g.cuMemPoolDestroy(unused));
+    assert_eq!(found(&machine), []);
+    ok!(g.cuMemPoolDestroy(early));
+    assert_eq!(found(&machine), [PoolTeardownRace]);
+    drop(latch);
+    ok!(g.cuCtxSynchronize());
+    ok!(g.cuMemPoolDestroy(late));
+    assert_eq!(found(&machine), []);
 }

@@ -148,12 +148,12 @@ pub(super) fn destroy(c: &mut Call<'_>, handle: usize) -> Res {
         let message = format!("the pool {handle:#x} is destroyed before its last free has run");
         state.report(FindingKind::PoolDestroyedWithFreeQueued, None, message);
     }
-    if let Some(stream) = state.lane_visiting(id) {
+    if let Some((stream, cause)) = state.visit_to(id) {
         let message = format!(
-            "the pool {handle:#x} is destroyed while another thread waits for stream {stream}, \
-             which has used it"
+            "the pool {handle:#x} is destroyed while stream {stream}, which has used it, is behind \
+             {cause}"
         );
-        state.report(FindingKind::PoolDestroyedDuringWait, None, message);
+        state.report(FindingKind::PoolTeardownRace, None, message);
     }
     state.settle_pool(id);
     Ok(())

@@ -102,6 +102,12 @@ pub(super) fn destroy(c: &mut Call<'_>, handle: usize) -> Res {
     let lane = c.any_lane(handle)?;
     c.streams.remove(&handle);
     c.retired_streams.push(handle);
+    let state = &mut **c;
+    state.destroyed_busy.push(state.schedule.tail(lane));
+    // Only now and then, or a test that leaves many behind would take quadratic time.
+    if state.destroyed_busy.len() == state.destroyed_busy.capacity() {
+        state.destroyed_busy.retain(|end| !state.schedule.has_seen(end));
+    }
     c.lane_status(lane)
 }
 

@@ -11,6 +11,7 @@ use super::ranges::FreeRanges;
 use super::schedule::Schedule;
 use super::space::{MIB, Space};
 use super::state::State;
+use super::work::Work;
 use crate::sim::code::{OUT_OF_MEMORY, Res};
 
 /// Pools take and return physical memory in this unit, and round their cap up to it.
@@ -253,12 +254,29 @@ impl State {
         pool.take_free(len, &mut self.space)
     }
 
-    /// A lane through which some thread's synchronise call will come to the pool.
-    pub(crate) fn lane_visiting(&self, id: usize) -> Option<LaneId> {
+    /// A lane through which some thread will come to the pool, and why it will.
+    pub(crate) fn visit_to(&self, id: usize) -> Option<(LaneId, &'static str)> {
         let users = &self.pools.get(&id)?.users;
-        let holds_free = |lane| self.pools.values().any(|pool| pool.freed.contains_key(lane));
-        let mut awaited = self.synchronising.values().flatten();
-        awaited.find(|lane| users.contains(lane) && holds_free(lane)).copied()
+        let leads_there = |lane: &LaneId| {
+            users.contains(lane) && self.pools.values().any(|pool| pool.freed.contains_key(lane))
+        };
+        let behind = |point: &Point| point.stamps().map(|stamp| stamp.lane).find(leads_there);
+
+        let awaited = self.synchronising.values().flatten().copied().find(leads_there);
+        let busy = self.schedule.busy_tails();
+        let unstarted = busy.iter().flat_map(|tail| {
+            let running = usize::from(self.calling == Some(tail.lane));
+            self.schedule.queued(tail.lane).iter().skip(running)
+        });
+        let mut callbacks = unstarted.filter(|op| matches!(op.work, Work::Host(_)));
+        let mut destroyed = self.destroyed_busy.iter().filter(|end| !self.schedule.has_seen(end));
+        [
+            ("another thread's wait", awaited),
+            ("a callback", callbacks.find_map(|op| behind(&op.point))),
+            ("the work of a destroyed stream", destroyed.find_map(behind)),
+        ]
+        .into_iter()
+        .find_map(|(cause, lane)| Some((lane?, cause)))
     }
 
     /// What the driver does for its pools whenever the host synchronises.

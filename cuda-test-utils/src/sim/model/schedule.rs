@@ -139,6 +139,10 @@ impl Schedule {
         self.lanes[stamp.lane].sightings.latest() >= stamp.ticket
     }
 
+    pub(crate) fn has_seen(&self, point: &Point) -> bool {
+        point.stamps().all(|stamp| self.is_seen(stamp))
+    }
+
     /// The host has learned that `point` was reached.
     pub(crate) fn observe(&mut self, point: &Point) {
         for stamp in point.stamps() {

@@ -42,6 +42,8 @@ pub(crate) struct State {
     pub(crate) schedule: Schedule,
     pub(crate) streams: BTreeMap<usize, LaneId>,
     pub(crate) retired_streams: Vec<usize>,
+    /// The ends of the streams that were destroyed before the host saw them finish.
+    pub(crate) destroyed_busy: Vec<Point>,
     pub(crate) events: BTreeMap<usize, Event>,
     /// Queued work whose effect someone may await without calling the driver.
     pub(crate) urgent: VecDeque<Point>,

@@ -151,6 +151,14 @@ impl PartialEq for Gpu {
     }
 }
 
+impl Drop for State {
+    fn drop(&mut self) {
+        self.leftovers.finish();
+        // Destroys the dropped pools that only callbacks kept. They would keep the context.
+        self.context.driver().keeping_pools(|| ());
+    }
+}
+
 impl Drop for OpenCapture {
     fn drop(&mut self) {
         *lock(&self.0.0.open_captures) -= 1;

@@ -155,7 +155,7 @@ impl Context {
             && let Ok(mark) = self.mark()
         {
             // Without this, a query would ruin a global capture in another context.
-            _ = driver.with_relaxed_capture(|| driver.gate().wait_outside(|| mark.query()));
+            _ = driver.with_relaxed_capture(|| driver.wait_outside(|| mark.query()));
         }
         // SAFETY: the call takes no arguments.
         driver.keeping_pools(|| unsafe { call_in!(self, cuCtxSynchronize()) })

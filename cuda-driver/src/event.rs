@@ -86,7 +86,7 @@ impl Event {
     pub fn synchronize(&self) -> Result<()> {
         let (context, driver) = (self.context(), self.context().driver());
         let stay = match self.recorders {
-            Recorders::ThisProcess => driver.gate().wait_outside(|| self.query()),
+            Recorders::ThisProcess => driver.wait_outside(|| self.query()),
             // Polling follows each new record, and would never catch up with a busy producer.
             Recorders::Unknown => Stay::UntilWorkIsDone,
         };

@@ -73,6 +73,7 @@ impl MemoryPool {
     /// The pool behind an exported descriptor. A second import gives the same raw handle, so give
     /// it to [`MemoryPool::from_raw`] only if nothing owns it yet.
     pub fn import_raw(context: &Context, descriptor: BorrowedFd<'_>) -> Result<CUmemoryPool> {
+        context.driver().destroy_due_pools();
         let (mut raw, from) = (null_mut(), as_pointer(descriptor));
         // SAFETY: `raw` is writable, and the driver checks the descriptor.
         unsafe {

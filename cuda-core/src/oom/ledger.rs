@@ -6,6 +6,8 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
+use cuda_driver::Driver;
+
 use super::OutOfMemory;
 use crate::sync::lock;
 
@@ -67,11 +69,13 @@ impl Ledger {
     }
 
     /// After a drain, the waits that keep dropped pools are about to return. Gives them time to.
-    pub(super) fn await_dropped_pools(&self) {
+    pub(super) fn await_dropped_pools(&self, driver: &Driver) {
         let since = Instant::now();
         let any_is_left = || self.holders().iter().any(|holder| holder.name == DROPPED_POOL);
         while any_is_left() && since.elapsed() < DROPPED_POOL_PATIENCE {
             thread::sleep(Duration::from_millis(1));
+            // A callback that was the last to keep a pool could not destroy it.
+            driver.keeping_pools(|| ());
         }
     }
 

@@ -110,7 +110,7 @@ impl Gpu {
             if !(short && self.drain().unwrap_or(false)) {
                 return Err(first);
             }
-            self.ledger().await_dropped_pools();
+            self.ledger().await_dropped_pools(self.driver());
             call()
         });
         let shortage = Shortage { resource, bytes: 0, addresses, usage: Usage::default() };

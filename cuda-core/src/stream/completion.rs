@@ -10,7 +10,8 @@ use crate::{Error, Event, Result, Stream};
 /// A future that is ready once some GPU work has finished.
 ///
 /// It works on any executor: the driver's own thread wakes the task. It borrows nothing, so
-/// dropping or forgetting it affects neither the work nor its buffers.
+/// dropping or forgetting it affects neither the work nor its buffers. It holds its [`Stream`], so
+/// keep the device open elsewhere if dropping it must never wait.
 ///
 /// ```
 /// # use cuda_core::{Result, Stream};

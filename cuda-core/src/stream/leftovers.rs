@@ -11,7 +11,7 @@ use cuda_driver::{CaptureStatus, ErrorKind, Stream};
 use crate::Error;
 use crate::sync::lock;
 
-/// How many streams are kept before the finished ones are looked for.
+/// The fewest drops of streams between two sweeps.
 const FEW: usize = 8;
 
 /// Whether a pool has been made on any device of one driver. Until then, no stream is kept.
@@ -28,14 +28,25 @@ pub(crate) struct Leftovers {
 struct Kept {
     streams: Vec<Stream>,
     busy_at_last_sweep: usize,
+    drops_since_sweep: usize,
 }
 
-/// A stream that cannot be asked has nothing left to run, or cannot be destroyed either.
-fn is_busy(stream: &Stream) -> bool {
-    let driver = stream.context().driver();
-    // A query would ruin the stream's own capture.
-    matches!(stream.capture_status(), Ok(CaptureStatus::None))
-        && matches!(driver.with_relaxed_capture(|| stream.query()), Ok(Ok(false)))
+/// Whether work may still run after `error`, and the stream can be dealt with later.
+fn leaves_doubt(error: &cuda_driver::Error) -> bool {
+    error.code().is_some() && !error.is_context_lost() && error.kind() != ErrorKind::ShutDown
+}
+
+fn is_refused(stream: &Stream) -> bool {
+    stream.context().is_current().is_err_and(|error| error.code().is_none())
+}
+
+fn may_be_busy(stream: &Stream) -> bool {
+    let ask = || match stream.capture_status()? {
+        CaptureStatus::None => stream.context().driver().with_relaxed_capture(|| stream.query())?,
+        // A query would ruin the capture.
+        _ => Ok(true),
+    };
+    ask().map_or_else(|error| leaves_doubt(&error), |is_idle| !is_idle)
 }
 
 impl Leftovers {
@@ -49,12 +60,16 @@ impl Leftovers {
 
     /// Destroys `stream` now if that is safe, or else once it is found to have finished.
     pub(crate) fn destroy(&self, stream: Stream) {
-        if !(self.pools_made.0.load(Ordering::Relaxed) && is_busy(&stream)) {
+        // A forked child or a callback gets no further than this, and so sweeps nothing.
+        if !self.pools_made.0.load(Ordering::Relaxed) || is_refused(&stream) {
             return;
         }
+        let busy = Some(stream).filter(may_be_busy);
         let mut kept = lock(&self.kept);
-        kept.streams.push(stream);
-        let is_due = kept.streams.len() >= FEW.max(2 * kept.busy_at_last_sweep);
+        kept.streams.extend(busy);
+        kept.drops_since_sweep += 1;
+        // So that a sweep costs each drop no more than a query or two.
+        let is_due = kept.drops_since_sweep >= FEW.max(kept.busy_at_last_sweep);
         drop(kept);
         if is_due {
             self.sweep();
@@ -64,12 +79,27 @@ impl Leftovers {
     /// Destroys the streams that have finished.
     pub(crate) fn sweep(&self) {
         let streams = std::mem::take(&mut lock(&self.kept).streams);
-        let (busy, finished): (Vec<_>, Vec<_>) = streams.into_iter().partition(is_busy);
+        let (busy, finished): (Vec<_>, Vec<_>) = streams.into_iter().partition(may_be_busy);
         let mut kept = lock(&self.kept);
-        kept.busy_at_last_sweep = busy.len();
+        (kept.busy_at_last_sweep, kept.drops_since_sweep) = (busy.len(), 0);
         kept.streams.extend(busy);
         drop(kept);
         finished.into_iter().for_each(destroy_late);
+    }
+
+    /// Waits for the streams that are left, and destroys them.
+    pub(crate) fn finish(&mut self) {
+        let kept = self.kept.get_mut().unwrap_or_else(PoisonError::into_inner);
+        for stream in kept.streams.drain(..) {
+            let driver = stream.context().driver().clone();
+            if let Ok(Err(error)) | Err(error) =
+                driver.with_relaxed_capture(|| stream.synchronize())
+                && leaves_doubt(&error)
+            {
+                driver.report_drop_error(&error);
+                stream.into_raw();
+            }
+        }
     }
 }
 
@@ -80,15 +110,5 @@ fn destroy_late(stream: Stream) {
     {
         // Wrapped, so that the close of some other stream does not return it as its own.
         driver.report_drop_error(&Error::from(error));
-    }
-}
-
-impl Drop for Leftovers {
-    fn drop(&mut self) {
-        for stream in self.kept.get_mut().unwrap_or_else(PoisonError::into_inner).streams.drain(..)
-        {
-            // If this fails, its work has ended with the context.
-            _ = stream.context().driver().with_relaxed_capture(|| stream.synchronize());
-        }
     }
 }

@@ -22,7 +22,8 @@ use crate::{Device, Error, Result};
 /// A queue of GPU work. Clones are cheap, and equal.
 ///
 /// Buffers order streams by themselves: work that uses a buffer waits for the earlier work that it
-/// conflicts with, on whichever stream that was queued. Dropping a stream does not wait for it.
+/// conflicts with, on whichever stream that was queued. Dropping a stream does not wait for it,
+/// unless that closes its device in a program that has made a [`Pool`](crate::Pool).
 ///
 /// ```
 /// # let device = cuda_test_utils::device();

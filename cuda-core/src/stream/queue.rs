@@ -137,7 +137,9 @@ impl Drop for Queue {
         match &mut self.role {
             Role::Owned | Role::Capture(_) => self.gpu.leftovers().destroy(raw),
             // The owner may destroy the stream, which uses the pools that the stream has used.
-            Role::Adopted { owner } => self.gpu.driver().keeping_pools(|| drop(owner.take())),
+            Role::Adopted { owner } => {
+                self.gpu.driver().keeping_pools(|| drop((raw, owner.take())))
+            }
         }
     }
 }

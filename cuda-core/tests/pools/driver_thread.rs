@@ -2,10 +2,11 @@
 //! was destroyed while busy. No pool is destroyed at such a time.
 
 use std::sync::mpsc;
+use std::thread;
 
-use cuda_core::{Device, KIB, MIB, MemoryResource, Pool, Result, Stream};
+use cuda_core::{KIB, MIB, MemoryResource, Pool, Result, Stream};
 use cuda_test_utils::sim::{LeakKind, Machine};
-use cuda_test_utils::{Latch, block_on};
+use cuda_test_utils::{Latch, TestDriver, block_on};
 use rstest::rstest;
 
 use crate::support::*;
@@ -39,7 +40,8 @@ fn a_dropped_pool_outlasts_a_completion_and_ends_when_that_is_awaited() -> Resul
 #[case::a_wait(|stream: &Stream| stream.synchronize(), 1)]
 #[case::a_callback(|stream: &Stream| stream.add_callback(drop), 1)]
 #[case::a_streams_drop(|stream: &Stream| stream.device().new_stream()?.close(), 1)]
-#[case::a_pools_drop(|stream: &Stream| capped(stream.device(), MIB).close(), 2)]
+#[case::a_pool(|stream: &Stream| capped(stream.device(), MIB).close(), 2)]
+#[case::a_reservation(|stream: &Stream| stream.device().address_space().map(drop), 1)]
 fn a_pool_that_a_callback_kept_ends_with_the_next(
     #[case] next: fn(&Stream) -> Result<()>,
     #[case] destroyed: usize,
@@ -106,17 +108,34 @@ fn busy_streams_do_not_pile_up() -> Result<()> {
 }
 
 #[test]
-fn a_kept_stream_ends_with_its_device() -> Result<()> {
+fn a_closing_device_waits_for_a_kept_stream_and_then_ends_the_pool_that_it_kept() -> Result<()> {
     let machine = Machine::new();
-    let driver = cuda_test_utils::TestDriver::simulated(machine.clone())?;
-    let device = Device::open_with(driver.driver(), 0)?;
+    let device = TestDriver::simulated(machine.clone())?.open(0)?;
     let (pool, stream) = (capped(&device, MIB), device.new_stream()?);
-    let latch = Latch::hold(&stream);
-    stream.fork()?.close()?;
-    drop((latch, pool, stream));
-    assert_eq!(machine.usage().live(LeakKind::Stream), 1);
-    drop(device);
+    let (release, released) = mpsc::channel::<()>();
+    stream.add_callback(move |_| _ = released.recv())?;
+    stream.add_callback(drop)?;
+    drop((stream, pool));
+    let closing = thread::spawn(|| drop(device));
+    while machine.calls().count_of("cuEventQuery") == 0 && !closing.is_finished() {
+        thread::yield_now();
+    }
+    assert_eq!([DESTROY_STREAM, DESTROY_POOL].map(|call| machine.calls().count_of(call)), [0, 0]);
+    drop(release);
+    closing.join().unwrap();
     assert_eq!((machine.leaks(), machine.findings()), (vec![], vec![]));
+    Ok(())
+}
+
+#[test]
+fn a_stream_that_cannot_be_asked_is_kept() -> Result<()> {
+    let (rig, device, _stream) = simulated(Machine::builder());
+    let _pool = capped(&device, MIB);
+    rig.calls().fail_once("cuStreamQuery", UNKNOWN);
+    device.new_stream()?.close()?;
+    assert_eq!(rig.calls().count_of(DESTROY_STREAM), 0);
+    device.synchronize()?;
+    assert_eq!(rig.calls().count_of(DESTROY_STREAM), 1);
     Ok(())
 }
 
@@ -125,7 +144,7 @@ fn a_kept_streams_error_goes_to_the_hook_and_not_to_a_later_close() -> Result<()
     let (rig, device, stream) = simulated(Machine::builder());
     let _pool = capped(&device, MIB);
     rig.calls().fail_once(DESTROY_STREAM, UNKNOWN);
-    while rig.calls().injected().is_empty() {
+    for _ in 0..20 {
         let _latch = Latch::hold(&stream);
         stream.fork()?.close()?;
     }

@@ -92,22 +92,6 @@ impl Gate {
     pub(crate) fn has_retired(&self) -> bool {
         self.has_retired.load(Ordering::Relaxed)
     }
-
-    /// Polls for as long as pools are waiting. An error is left for the call itself to find.
-    pub(crate) fn wait_outside(&self, is_done: impl Fn() -> Result<bool>) -> Stay {
-        let mut since = None;
-        while self.has_retired() {
-            match is_done() {
-                Ok(true) => return Stay::Brief,
-                Err(_) => break,
-                Ok(false) if since.get_or_insert_with(Instant::now).elapsed() < SPIN => {
-                    thread::yield_now();
-                }
-                Ok(false) => thread::sleep(NAP),
-            }
-        }
-        Stay::UntilWorkIsDone
-    }
 }
 
 impl Driver {
@@ -138,6 +122,30 @@ impl Driver {
     pub(crate) fn expect_callback(&self) -> Option<PendingCallback> {
         let enter = || PendingCallback { _share: self.approach_gate().callbacks.clone() };
         self.may_use_gate().then(enter)
+    }
+
+    /// Polls for as long as pools are waiting. An error is left for the call itself to find.
+    pub(crate) fn wait_outside(&self, is_done: impl Fn() -> Result<bool>) -> Stay {
+        let mut since = None;
+        while self.gate().has_retired() {
+            match is_done() {
+                Ok(true) => return Stay::Brief,
+                Err(_) => break,
+                Ok(false) if since.get_or_insert_with(Instant::now).elapsed() < SPIN => {
+                    thread::yield_now();
+                }
+                Ok(false) => thread::sleep(NAP),
+            }
+            self.destroy_due_pools();
+        }
+        Stay::UntilWorkIsDone
+    }
+
+    /// Destroys the pools that only callbacks kept. A call that needs address space does this first.
+    pub(crate) fn destroy_due_pools(&self) {
+        if self.gate().has_retired() && self.may_use_gate() {
+            self.destroy_retired_if_vacant(self.gate().lock());
+        }
     }
 
     /// A forked child may have inherited the lock held, and a callback must not wait for it. Their

@@ -53,6 +53,7 @@ impl MemoryPool {
     /// A new pool. It reserves address space at once: see [`PoolLimit`].
     pub fn create(context: &Context, properties: &PoolProperties) -> Result<Self> {
         let properties = properties.as_raw(context.driver())?;
+        context.driver().destroy_due_pools();
         let mut raw = null_mut();
         // SAFETY: both pointers are valid, and the pool is ours alone.
         unsafe {

@@ -42,6 +42,7 @@ impl Reservation {
         alignment: usize,
         hint: Option<DevicePtr>,
     ) -> Result<Self> {
+        context.driver().destroy_due_pools();
         let (mut raw, hint) = (0, hint.unwrap_or_default().as_raw());
         // SAFETY: `raw` is writable, and the range that it receives is ours alone.
         unsafe {

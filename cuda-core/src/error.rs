@@ -1,4 +1,5 @@
 use std::error::Error as StdError;
+use std::fmt;
 
 use crate::OutOfMemory;
 
@@ -15,22 +16,30 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// assert_eq!(buffer.slice(..5).unwrap_err().kind(), ErrorKind::InvalidArgument);
 /// # Ok::<(), cuda_core::Error>(())
 /// ```
-#[derive(Debug, thiserror::Error)]
-#[error(transparent)]
+#[derive(Debug)]
 pub struct Error(Box<Cause>);
 
 static_assertions::assert_eq_size!(Result<()>, usize);
 static_assertions::assert_impl_all!(Error: Send, Sync);
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Debug)]
 enum Cause {
-    #[error(transparent)]
     Driver(cuda_driver::Error),
-    #[error(transparent)]
     OutOfMemory(OutOfMemory),
-    #[error("{1}")]
     Other(ErrorKind, Box<dyn StdError + Send + Sync>),
 }
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &*self.0 {
+            Cause::Driver(error) => error.fmt(f),
+            Cause::OutOfMemory(report) => report.fmt(f),
+            Cause::Other(_, error) => write!(f, "{error}"),
+        }
+    }
+}
+
+impl StdError for Error {}
 
 /// The classes of failure that a program may want to tell apart.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]

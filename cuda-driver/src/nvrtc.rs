@@ -12,6 +12,7 @@
 //! ```
 
 use std::ffi::{CStr, c_char, c_int};
+use std::fmt;
 use std::path::Path;
 use std::ptr::{null, null_mut};
 use std::sync::{Mutex, PoisonError};
@@ -23,12 +24,19 @@ use crate::device::text_before_nul;
 use crate::{ComputeCapability, Version};
 
 /// Why NVRTC could not be loaded, or refused a call.
-#[derive(Debug, Clone, thiserror::Error)]
-#[error("{message}")]
+#[derive(Debug, Clone)]
 pub struct Error {
     message: String,
     code: Option<u32>,
 }
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {}
 
 impl Error {
     fn other(cause: impl ToString) -> Self {

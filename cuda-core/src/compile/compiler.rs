@@ -41,14 +41,22 @@ struct Found {
 static_assertions::assert_impl_all!(Compiler: Send, Sync);
 
 /// Why NVRTC refused a program. Get it from an [`Error`] with [`Error::downcast_ref`].
-#[derive(Debug, thiserror::Error)]
-#[error("{name} did not compile for {target}: {cause}\n{log}")]
+#[derive(Debug)]
 pub struct CompileError {
     name: String,
     target: Target,
     cause: nvrtc::Error,
     log: String,
 }
+
+impl fmt::Display for CompileError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { name, target, cause, log } = self;
+        write!(f, "{name} did not compile for {target}: {cause}\n{log}")
+    }
+}
+
+impl std::error::Error for CompileError {}
 
 impl CompileError {
     /// The compiler's messages.

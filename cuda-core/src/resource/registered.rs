@@ -35,8 +35,6 @@ pub struct Registered<T, S = Vec<T>> {
 static_assertions::assert_impl_all!(Registered<f32>: Send, Sync);
 
 /// An error, with the value that the failed call would have consumed. `?` turns it into an [`Error`].
-#[derive(thiserror::Error)]
-#[error("{error}")]
 #[non_exhaustive]
 pub struct Rejected<V> {
     /// Why the call failed.
@@ -50,6 +48,14 @@ impl<V> fmt::Debug for Rejected<V> {
         f.debug_struct("Rejected").field("error", &self.error).finish_non_exhaustive()
     }
 }
+
+impl<V> fmt::Display for Rejected<V> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.error, f)
+    }
+}
+
+impl<V> std::error::Error for Rejected<V> {}
 
 impl<V> From<Rejected<V>> for Error {
     fn from(rejected: Rejected<V>) -> Self {

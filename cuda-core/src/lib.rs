@@ -20,6 +20,7 @@ mod relaxed;
 mod resource;
 #[cfg(target_os = "linux")]
 pub mod share;
+mod sort;
 mod spare;
 mod stream;
 mod sync;

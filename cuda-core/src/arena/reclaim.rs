@@ -8,6 +8,7 @@ use cuda_driver::Event;
 use super::layout::{Policy, SizeClass, Span};
 use super::state::{Core, Mode, State};
 use super::store::Store;
+use crate::sort::sorted_by;
 use crate::{Error, ErrorKind, Result};
 
 pub(super) enum Room {
@@ -20,9 +21,9 @@ pub(super) enum Room {
 impl State {
     /// Dropped streams first, then other streams, and the one that asks last.
     fn donors(&self, asking: usize) -> Vec<usize> {
-        let mut order: Vec<_> = (0..self.stores.len()).collect();
-        order.sort_by_key(|&index| (index == asking, !self.stores[index].tenant.is_gone()));
-        order
+        sorted_by((0..self.stores.len()).collect(), |&index| {
+            2 * u64::from(index == asking) + u64::from(!self.stores[index].tenant.is_gone())
+        })
     }
 
     /// Releases `wanted` bytes of idle chunks, or nothing if there are not that many. Every heap is

@@ -10,6 +10,7 @@ use super::layout::{Chunks, Fit, Gap, SizeClass, Span, length};
 use super::sleep::Saved;
 use super::tenant::{Progress, Tenant};
 use crate::Result;
+use crate::sort::sorted_by;
 
 #[derive(Debug)]
 pub(super) enum Chunk {
@@ -214,9 +215,8 @@ impl Store {
 
     /// The events that retired chunks wait for, each once.
     pub(super) fn pending_events(&self) -> Vec<Arc<Event>> {
-        let mut events: Vec<_> =
-            self.chunks().filter_map(|(_, chunk)| chunk.retired_at()).collect();
-        events.sort_unstable_by_key(|event| Arc::as_ptr(event));
+        let events = self.chunks().filter_map(|(_, chunk)| chunk.retired_at()).collect();
+        let mut events = sorted_by(events, |event: &&Arc<Event>| Arc::as_ptr(event).addr() as u64);
         events.dedup_by_key(|event| Arc::as_ptr(event));
         events.into_iter().cloned().collect()
     }

@@ -28,48 +28,58 @@ pub(super) fn candidates() -> Vec<PathBuf> {
     if let Some(path) = chosen_by_user() {
         return if path.is_dir() { NAMES.map(|name| path.join(name)).into() } else { vec![path] };
     }
-    let toolkits =
-        toolkits().flat_map(|root| TOOLKIT_FOLDERS.iter().map(move |folder| root.join(folder)));
-    let wheels = python_folders().flat_map(|root| WHEEL_FOLDERS.map(|folder| root.join(folder)));
-    let files = toolkits.chain(wheels).flat_map(|folder| NAMES.map(|name| folder.join(name)));
-    NAMES.map(PathBuf::from).into_iter().chain(files.filter(|file| file.is_file())).collect()
+    let mut folders = under_each(&toolkits(), TOOLKIT_FOLDERS);
+    folders.extend(under_each(&python_folders(), &WHEEL_FOLDERS));
+    let mut files = under_each(&folders, &NAMES);
+    files.retain(|file| file.is_file());
+    [NAMES.map(PathBuf::from).into(), files].concat()
+}
+
+fn under_each(roots: &[PathBuf], names: &[&str]) -> Vec<PathBuf> {
+    roots.iter().flat_map(|root| names.iter().map(|name| root.join(name))).collect()
 }
 
 /// The folders of `cuda_fp16.h` and its kin, if the toolkit or the wheels around `library` have them.
 pub(super) fn include_folders(library: &Path) -> Vec<PathBuf> {
     let around = library.ancestors().skip(2).take(2).filter(|root| root.is_absolute());
-    let mut folders = around
-        .flat_map(|root| [root.join("include"), root.join("cuda_runtime/include")])
-        .chain(toolkits().map(|root| root.join("include")));
-    let Some(folder) = folders.find(|folder| folder.join("cuda_fp16.h").is_file()) else {
+    let around: Vec<_> = around.map(Path::to_owned).collect();
+    let mut folders = under_each(&around, &["include", "cuda_runtime/include"]);
+    folders.extend(under_each(&toolkits(), &["include"]));
+    let Some(folder) = folders.into_iter().find(|folder| folder.join("cuda_fp16.h").is_file())
+    else {
         return Vec::new();
     };
     [folder.join("cccl"), folder].into_iter().filter(|folder| folder.is_dir()).collect()
 }
 
 /// Relative entries are left out: code is never loaded from the working directory unasked.
-fn listed_in(variable: &str) -> impl Iterator<Item = PathBuf> + use<> {
-    let paths: Vec<_> = env::split_paths(&env::var_os(variable).unwrap_or_default()).collect();
-    paths.into_iter().filter(|path| path.is_absolute())
+fn listed_in(variable: &str) -> Vec<PathBuf> {
+    let paths = env::var_os(variable).unwrap_or_default();
+    env::split_paths(&paths).filter(|path| path.is_absolute()).collect()
 }
 
-fn toolkits() -> impl Iterator<Item = PathBuf> {
-    let usual = cfg!(unix).then(|| PathBuf::from("/usr/local/cuda"));
-    ["CUDA_PATH", "CUDA_HOME", "CONDA_PREFIX"].into_iter().flat_map(listed_in).chain(usual)
+fn toolkits() -> Vec<PathBuf> {
+    let mut roots = ["CUDA_PATH", "CUDA_HOME", "CONDA_PREFIX"].map(listed_in).concat();
+    roots.extend(cfg!(unix).then(|| PathBuf::from("/usr/local/cuda")));
+    roots
 }
 
 /// Where pip installs, worked out without running Python.
-fn python_folders() -> impl Iterator<Item = PathBuf> {
-    let on_path = listed_in("PATH").flat_map(|folder| {
-        let unix = folder.join("python3").is_file().then(|| folder.parent().map(Path::to_owned));
-        unix.flatten().into_iter().chain(folder.join("python.exe").is_file().then_some(folder))
-    });
-    let prefixes = listed_in("VIRTUAL_ENV")
-        .chain(listed_in("CONDA_PREFIX"))
-        .chain(listed_in("HOME").map(|home| home.join(".local")))
-        .chain(on_path)
-        .chain(cfg!(unix).then(|| PathBuf::from("/usr/local")));
-    listed_in("PYTHONPATH").chain(prefixes.flat_map(|prefix| package_folders(&prefix)))
+fn python_folders() -> Vec<PathBuf> {
+    let in_home = under_each(&listed_in("HOME"), &[".local"]);
+    let mut prefixes = [listed_in("VIRTUAL_ENV"), listed_in("CONDA_PREFIX"), in_home].concat();
+    for folder in listed_in("PATH") {
+        if folder.join("python3").is_file() {
+            prefixes.extend(folder.parent().map(Path::to_owned));
+        }
+        if folder.join("python.exe").is_file() {
+            prefixes.push(folder);
+        }
+    }
+    prefixes.extend(cfg!(unix).then(|| PathBuf::from("/usr/local")));
+    let mut folders = listed_in("PYTHONPATH");
+    prefixes.iter().for_each(|prefix| folders.extend(package_folders(prefix)));
+    folders
 }
 
 fn package_folders(prefix: &Path) -> Vec<PathBuf> {
@@ -78,7 +88,7 @@ fn package_folders(prefix: &Path) -> Vec<PathBuf> {
         .filter(|entry| entry.file_name().to_string_lossy().starts_with("python3"))
         .flat_map(|python| ["site-packages", "dist-packages"].map(|name| python.path().join(name)))
         .collect();
-    folders.sort();
+    folders.sort_unstable();
     folders.push(prefix.join("Lib/site-packages"));
     folders
 }

@@ -10,6 +10,7 @@ use super::capture::{Capture, Contents};
 use super::temporaries::{Heap, outlived_capture};
 use crate::order::{Hold, Replays};
 use crate::relaxed::Relaxed;
+use crate::sort::sorted_by;
 use crate::{Arena, Device, Error, Result, Stream};
 
 /// Options for a capture. See [`Graph::builder`].
@@ -117,8 +118,8 @@ impl Session {
         if !escaped {
             temporaries.for_each(|used| used.hold.shared().lock().lift_bar());
         }
-        let mut holds = Vec::from_iter(used.into_values().map(|used| used.hold));
-        holds.sort_unstable_by_key(Hold::lock_order);
+        let holds = Vec::from_iter(used.into_values().map(|used| used.hold));
+        let holds = sorted_by(holds, |hold: &Hold| hold.lock_order() as u64);
         let resources = Resources {
             holds,
             replays: self.capture.replays.clone(),

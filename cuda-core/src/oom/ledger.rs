@@ -1,6 +1,5 @@
 //! Who holds address space, and who wants to hear of a shortage.
 
-use std::cmp::Reverse;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
@@ -9,6 +8,7 @@ use std::{fmt, thread};
 use cuda_driver::Driver;
 
 use super::OutOfMemory;
+use crate::sort::{falling, sorted_by};
 use crate::sync::lock;
 
 const DROPPED_POOL: &str = "a dropped pool that outlasts another thread's wait";
@@ -81,7 +81,7 @@ impl Ledger {
 
     /// Largest first.
     pub(crate) fn holders(&self) -> Vec<AddressHolder> {
-        let mut holders: Vec<_> = lock(&self.lines)
+        let holders = lock(&self.lines)
             .iter()
             .filter_map(Weak::upgrade)
             .map(|line| AddressHolder {
@@ -90,8 +90,7 @@ impl Ledger {
             })
             .filter(|holder| holder.bytes > 0)
             .collect();
-        holders.sort_by_key(|holder| Reverse(holder.bytes));
-        holders
+        sorted_by(holders, |holder| falling(holder.bytes))
     }
 
     pub(super) fn set_hook(&self, hook: Hook) {

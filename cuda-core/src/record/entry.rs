@@ -1,6 +1,5 @@
 //! What a recorder notes.
 
-use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::panic::Location;
@@ -8,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::oom::Size;
+use crate::sort::{falling, sorted_by};
 use crate::{DevicePtr, MemoryKind};
 
 /// Who asked for memory.
@@ -97,9 +97,7 @@ impl Holder {
             holder.buffers += 1;
             holder.bytes += bytes;
         }
-        let mut holders: Vec<_> = groups.into_values().collect();
-        holders.sort_by_key(|holder| Reverse(holder.bytes));
-        holders
+        sorted_by(groups.into_values().collect(), |holder| falling(holder.bytes))
     }
 }
 

@@ -7,6 +7,7 @@ use std::time::UNIX_EPOCH;
 use super::history::StreamNumbers;
 use super::pickle::Value::{self, Dict, Number, Text};
 use super::{Action, Entry, History, Record, Site, pickle};
+use crate::sort::sorted_by;
 
 /// The driver's granularity, to which segments are rounded.
 const PAGE: u64 = 2 << 20;
@@ -36,9 +37,8 @@ pub(super) fn write(history: &History, output: &mut impl Write) -> io::Result<()
 /// The runs of pages that any buffer touched, in order, each with its lowest buffer.
 fn touched_ranges(history: &History) -> Vec<(Range<u64>, &Record)> {
     let past = history.device_entries().filter(|entry| entry.action == Action::Free);
-    let mut records: Vec<_> =
-        past.map(|entry| &entry.record).chain(history.device_live()).collect();
-    records.sort_by_key(|record| record.address.as_raw());
+    let records = past.map(|entry| &entry.record).chain(history.device_live()).collect();
+    let records = sorted_by(records, |record: &&Record| record.address.as_raw());
     let mut ranges: Vec<(Range<u64>, &Record)> = Vec::new();
     for record in records {
         let start = record.address.as_raw() / PAGE * PAGE;

@@ -22,7 +22,7 @@ pub(super) struct FreeExtents {
     by_size: BTreeSet<Extent>,
     by_address: BTreeMap<DevicePtr, usize>,
     /// A copy cannot span two of the driver's allocations, so nothing merges across these.
-    slab_starts: BTreeSet<DevicePtr>,
+    slabs: BTreeMap<DevicePtr, usize>,
     bytes: usize,
 }
 
@@ -33,7 +33,7 @@ impl FreeExtents {
 
     /// Adds a slab whose first `taken` bytes are in use.
     pub(super) fn add_slab(&mut self, slab: Extent, taken: usize) {
-        self.slab_starts.insert(slab.address);
+        self.slabs.insert(slab.address, slab.bytes);
         self.insert_rest(slab, taken);
     }
 
@@ -43,7 +43,7 @@ impl FreeExtents {
 
     /// The slab is all free.
     pub(super) fn remove_slab(&mut self, slab: Extent) {
-        self.slab_starts.remove(&slab.address);
+        self.slabs.remove(&slab.address);
         self.remove(slab);
     }
 
@@ -60,12 +60,12 @@ impl FreeExtents {
 
     pub(super) fn give(&mut self, mut extent: Extent) {
         if let Some((&address, &bytes)) = self.by_address.get_key_value(&extent.end())
-            && !self.slab_starts.contains(&address)
+            && !self.slabs.contains_key(&address)
         {
             self.remove(Extent { bytes, address });
             extent.bytes += bytes;
         }
-        if !self.slab_starts.contains(&extent.address)
+        if !self.slabs.contains_key(&extent.address)
             && let Some((&address, &bytes)) = self.by_address.range(..extent.address).next_back()
             && address.byte_add(bytes) == extent.address
         {

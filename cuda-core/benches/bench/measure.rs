@@ -55,6 +55,25 @@ pub(crate) enum Unit {
     GigabytesPerSecond { bytes: usize },
 }
 
+impl Unit {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Nanoseconds => "ns",
+            Self::PairsPerSecond { .. } => "pairs/s",
+            Self::GigabytesPerSecond { .. } => "GB/s",
+        }
+    }
+
+    /// The figure for an operation that took this long.
+    fn of(self, seconds: f64) -> f64 {
+        match self {
+            Self::Nanoseconds => seconds * 1e9,
+            Self::PairsPerSecond { threads } => threads as f64 / seconds,
+            Self::GigabytesPerSecond { bytes } => bytes as f64 / seconds / 1e9,
+        }
+    }
+}
+
 #[derive(Clone, Copy)]
 pub(crate) struct Plan {
     pub(crate) rounds: usize,
@@ -93,6 +112,16 @@ fn calibrate(subject: &mut Subject<'_>, batch: Batch) -> Result<usize> {
     }
 }
 
+/// A subject while it is being measured.
+struct Entry<'a, 'case> {
+    case: &'case str,
+    unit: Unit,
+    subject: Subject<'a>,
+    /// The operations in a sample, until one fails.
+    count: Option<usize>,
+    samples: Vec<f64>,
+}
+
 impl Bench {
     /// Each round takes one sample from each subject.
     pub(crate) fn compare<'a>(
@@ -101,37 +130,37 @@ impl Bench {
         plan: Plan,
         subjects: impl IntoIterator<Item = Subject<'a>>,
     ) {
-        if !self.wants(case) {
-            return;
-        }
-        let mut entries: Vec<_> = subjects
+        let entrants = subjects.into_iter().map(|subject| (case, plan.unit, subject));
+        self.compare_cases(plan.rounds, plan.batch, entrants);
+    }
+
+    /// The same across cases. A target that sets one case against another needs both in the same
+    /// rounds, or their ratio would be mostly the host's drift.
+    pub(crate) fn compare_cases<'a, 'case>(
+        &self,
+        rounds: usize,
+        batch: Batch,
+        entrants: impl IntoIterator<Item = (&'case str, Unit, Subject<'a>)>,
+    ) {
+        let mut entries: Vec<_> = entrants
             .into_iter()
-            .map(|mut subject| {
+            .filter(|(case, ..)| self.wants(case))
+            .map(|(case, unit, mut subject)| {
                 let count =
-                    self.report.attempt(case, subject.name, || calibrate(&mut subject, plan.batch));
-                (subject, count, Vec::new())
+                    self.report.attempt(case, subject.name, || calibrate(&mut subject, batch));
+                Entry { case, unit, subject, count, samples: Vec::new() }
             })
             .collect();
-        for index in turns(self.scaled(plan.rounds, 2), entries.len()) {
-            let (subject, healthy, seconds) = &mut entries[index];
+        for index in turns(self.scaled(rounds, 2), entries.len()) {
+            let Entry { case, unit, subject, count: healthy, samples } = &mut entries[index];
             let Some(count) = *healthy else { continue };
             match self.report.attempt(case, subject.name, || (subject.run)(count)) {
-                Some(taken) => seconds.push(taken.as_secs_f64() / count as f64),
+                Some(taken) => samples.push(unit.of(taken.as_secs_f64() / count as f64)),
                 None => *healthy = None,
             }
         }
-        for (subject, _, mut samples) in entries.into_iter().filter(|entry| entry.1.is_some()) {
-            let (unit, convert): (_, &dyn Fn(f64) -> f64) = match plan.unit {
-                Unit::Nanoseconds => ("ns", &|seconds| seconds * 1e9),
-                Unit::PairsPerSecond { threads } => {
-                    ("pairs/s", &move |seconds| threads as f64 / seconds)
-                }
-                Unit::GigabytesPerSecond { bytes } => {
-                    ("GB/s", &move |seconds| bytes as f64 / seconds / 1e9)
-                }
-            };
-            samples.iter_mut().for_each(|sample| *sample = convert(*sample));
-            self.report.record(case, subject.name, unit, &samples);
+        for entry in entries.iter().filter(|entry| entry.count.is_some()) {
+            self.report.record(entry.case, entry.subject.name, entry.unit.name(), &entry.samples);
         }
     }
 }

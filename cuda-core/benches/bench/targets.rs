@@ -61,15 +61,23 @@ impl<'a> Judge<'a> {
 
     /// The median of each round's ratio. A host's speed drifts by more than these margins, and two
     /// samples of one round have drifted alike.
-    fn against_driver(&mut self, case: &str, what: &str, subject: &str, goal: Goal) {
-        let samples = |subject| {
+    fn by_round(&self, over: (&str, &str), under: (&str, &str)) -> Option<f64> {
+        let samples = |(case, subject)| {
             let row = self.rows.iter().find(|row| row.case == case && row.subject == subject);
             row.into_iter().flat_map(|row| &row.samples)
         };
-        let rounds = samples(subject).zip(samples("driver"));
-        let mut ratios: Vec<f64> = rounds.map(|(ours, bare)| ours / bare).collect();
+        let rounds = samples(over).zip(samples(under));
+        let mut ratios: Vec<f64> = rounds.map(|(over, under)| over / under).collect();
         ratios.sort_by(f64::total_cmp);
-        self.ratio(case, what, ratios.get(ratios.len() / 2).copied(), Some(1.0), goal);
+        ratios.get(ratios.len() / 2).copied()
+    }
+
+    fn against_driver(&mut self, case: &str, what: &str, subject: &str, goal: Goal) {
+        self.ratio(case, what, self.by_round((case, subject), (case, "driver")), Some(1.0), goal);
+    }
+
+    fn against_case(&mut self, case: &str, what: &str, subject: &str, other: &str, goal: Goal) {
+        self.ratio(case, what, self.by_round((case, subject), (other, subject)), Some(1.0), goal);
     }
 
     fn speed_up(&mut self, case: &str, subject: &str, rival: &str, rivals: &[&str], least: f64) {
@@ -106,9 +114,9 @@ impl<'a> Judge<'a> {
         for case in self.cases("replay_cold/") {
             self.speed_up(case, "arena", "the driver's pool", &["driver"], 1.0);
         }
-        let (case, one) = ("threads/8", self.value("threads/1", "arena"));
+        let case = "threads/8";
         let (eight, peer) = (self.value(case, "arena"), self.values(case, PEERS).reduce(f64::max));
-        self.ratio(case, "rate over one thread's", eight, one, Goal::AtLeast(5.0));
+        self.against_case(case, "rate over one thread's", "arena", "threads/1", Goal::AtLeast(5.0));
         self.ratio(case, "rate over the best peer's", eight, peer, Goal::AtLeast(20.0));
         for (prefix, most) in [("smallest_cap/", 102.0), ("peak_reserved/", 110.0)] {
             for case in self.cases(prefix) {
@@ -116,14 +124,8 @@ impl<'a> Judge<'a> {
                 self.figure(name, self.value(case, "arena"), "%", Goal::AtMost(most));
             }
         }
-        let (few, many) = (self.value("live_blocks/1000", "arena"), "live_blocks/1000000");
-        self.ratio(
-            many,
-            "time over that at 1,000",
-            self.value(many, "arena"),
-            few,
-            Goal::AtMost(1.5),
-        );
+        let (few, many) = ("live_blocks/1000", "live_blocks/1000000");
+        self.against_case(many, "time over that at 1,000", "arena", few, Goal::AtMost(1.5));
     }
 
     fn the_rest(&mut self) {
@@ -136,8 +138,8 @@ impl<'a> Judge<'a> {
         for (case, most) in overheads {
             self.against_driver(case, "time over the bare calls'", "ferrule", Goal::AtMost(most));
         }
-        let [early, late] = ["grow/2MiB", "grow_late/2MiB"].map(|case| self.value(case, "ferrule"));
-        self.ratio("grow_late/2MiB", "time over an early grow's", late, early, Goal::AtMost(1.15));
+        let (early, late) = ("grow/2MiB", "grow_late/2MiB");
+        self.against_case(late, "time over an early grow's", "ferrule", early, Goal::AtMost(1.15));
         self.speed_up("pinned_alloc/1MiB", "ferrule", "cuMemHostAlloc", &["driver"], 1000.0);
         for (prefix, least) in [("upload/", 5.0), ("download/", 3.0)] {
             for case in self.cases(prefix) {

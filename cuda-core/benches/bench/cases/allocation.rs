@@ -1,5 +1,6 @@
 //! Allocating and freeing one block, on one thread and on several.
 
+use std::cell::RefCell;
 use std::time::Duration;
 
 use cuda_core::{GIB, KIB, MIB};
@@ -29,15 +30,20 @@ pub(super) fn run(bench: &Bench, contenders: &mut [Contender<'_>]) {
             .map(|one| Subject::batched(one.name, move |count| one.allocator.pairs(bytes, count)));
         bench.compare(case, Plan::SHORT_CALLS, subjects);
     }
-    for (case, threads) in THREADS {
-        let batch = Batch::Lasting(Duration::from_millis(bench.scaled(20, 1)));
-        let plan = Plan { rounds: 7, batch, unit: Unit::PairsPerSecond { threads } };
-        let subjects = contenders.iter_mut().map(|one| {
-            Subject::batched(one.name, move |count| one.allocator.race(threads, 4 * KIB, count))
-        });
-        bench.compare(case, plan, subjects);
-    }
+    race(bench, contenders);
     for one in contenders {
         bench.report.attempt("alloc_drop", one.name, || one.allocator.stop());
     }
+}
+
+fn race(bench: &Bench, contenders: &mut [Contender<'_>]) {
+    let shared: Vec<_> =
+        contenders.iter_mut().map(|one| (one.name, RefCell::new(&mut one.allocator))).collect();
+    let entrants = THREADS.into_iter().flat_map(|(case, threads)| {
+        shared.iter().map(move |(name, allocator)| {
+            let run = move |count| allocator.borrow_mut().race(threads, 4 * KIB, count);
+            (case, Unit::PairsPerSecond { threads }, Subject::batched(name, run))
+        })
+    });
+    bench.compare_cases(15, Batch::Lasting(Duration::from_millis(bench.scaled(20, 1))), entrants);
 }

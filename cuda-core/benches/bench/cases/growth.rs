@@ -7,7 +7,7 @@ use cuda_sys::{
     CUmemGenericAllocationHandle, CUmemLocation, CUmemLocationType, DriverApi,
 };
 
-use crate::measure::{Plan, Subject, time};
+use crate::measure::{Batch, Subject, Unit, time};
 use crate::{Bench, Result, bare};
 
 const PAGE: usize = 2 * MIB;
@@ -53,13 +53,9 @@ impl Drop for BareBuffer<'_> {
     }
 }
 
-pub(super) fn run(bench: &Bench) -> Result<()> {
-    let (early, late) = ("grow/2MiB", "grow_late/2MiB");
-    if !bench.wants(early) && !bench.wants(late) {
-        return Ok(());
-    }
-    let between = bench.scaled(4000, 20);
-    let pages = between + 2 * (ROUNDS + 1) * BATCH;
+/// Ours and the bare calls', each on a buffer that already has so many pages.
+fn subjects(bench: &Bench, pages_before: usize) -> Result<[Subject<'_>; 2]> {
+    let pages = pages_before + (ROUNDS + 1) * BATCH;
     let mut ours = VirtualBuffer::<u8>::builder(&bench.stream)
         .reserve(pages * PAGE)
         .chunk_size(PAGE)
@@ -71,17 +67,20 @@ pub(super) fn run(bench: &Bench) -> Result<()> {
         pages: Vec::with_capacity(pages),
         range: Reservation::reserve(bench.device.context(), pages * PAGE, PAGE, None)?,
     };
-    let mut grow_ours = || Ok(ours.grow(PAGE).map(drop)?);
-    let mut grow_theirs = || theirs.grow();
-    for (case, skipped) in [(early, 0), (late, between)] {
+    let mut grow_ours = move || Ok(ours.grow(PAGE).map(drop)?);
+    let mut grow_theirs = move || theirs.grow();
+    time(pages_before, || grow_ours().and_then(|()| grow_theirs()))?;
+    Ok([Subject::each("ferrule", grow_ours), Subject::each("driver", grow_theirs)])
+}
+
+pub(super) fn run(bench: &Bench) -> Result<()> {
+    let mut entrants = Vec::new();
+    for (case, pages_before) in [("grow/2MiB", 0), ("grow_late/2MiB", bench.scaled(4000, 20))] {
         if bench.wants(case) {
-            time(skipped, || grow_ours().and_then(|()| grow_theirs()))?;
-            let subjects = [
-                Subject::each("ferrule", &mut grow_ours),
-                Subject::each("driver", &mut grow_theirs),
-            ];
-            bench.compare(case, Plan::batches(ROUNDS, BATCH), subjects);
+            let subjects = subjects(bench, pages_before)?;
+            entrants.extend(subjects.map(|subject| (case, Unit::Nanoseconds, subject)));
         }
     }
+    bench.compare_cases(ROUNDS, Batch::Of(BATCH), entrants);
     Ok(())
 }

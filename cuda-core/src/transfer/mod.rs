@@ -3,6 +3,7 @@
 mod batch;
 mod copy;
 mod fill;
+mod host_copy;
 mod pinned;
 mod pitched;
 mod slices;

@@ -7,10 +7,11 @@
 use std::mem::MaybeUninit;
 use std::num::NonZeroUsize;
 use std::sync::{Arc, Mutex};
-use std::thread;
+use std::{slice, thread};
 
 use cuda_driver::DevicePtr;
 
+use super::host_copy::Stores;
 use super::pinned::{GRAIN, KeptBytes, Lease, SLAB, Store};
 use crate::gpu::Gpu;
 use crate::stream::Queue;
@@ -58,6 +59,7 @@ impl Staging {
         source: &[u8],
         to: DevicePtr,
     ) -> Result<()> {
+        let stores = Stores::for_upload(source.len());
         share_out(queue, source.len(), source.chunks(CHUNK), |pieces| {
             for (offset, piece) in pieces {
                 let (to, bytes) = (to.byte_add(offset), piece.len());
@@ -69,7 +71,8 @@ impl Staging {
                 };
                 // SAFETY: the chunk is idle, ours and long enough, and is kept for the copy below.
                 unsafe {
-                    piece.as_ptr().copy_to_nonoverlapping(chunk.address().as_host(), bytes);
+                    let staged = slice::from_raw_parts_mut(chunk.address().as_host(), bytes);
+                    stores.copy(piece.as_ptr(), staged);
                     queue.raw().copy(chunk.address(), to, bytes)?;
                 }
                 chunk.used_by(queue)?;
@@ -88,6 +91,8 @@ impl Staging {
         from: DevicePtr,
         target: &mut [MaybeUninit<u8>],
     ) -> Result<()> {
+        let stores = Stores::for_download(target.len());
+        let unload = |arrival| unload(arrival, stores);
         share_out(queue, target.len(), target.chunks_mut(CHUNK), |pieces| {
             let mut previous = None;
             for (offset, piece) in pieces {
@@ -128,10 +133,10 @@ impl Staging {
     }
 }
 
-fn unload((mut chunk, piece): Arrival<'_>) -> Result<()> {
+fn unload((mut chunk, piece): Arrival<'_>, stores: Stores) -> Result<()> {
     chunk.wait()?;
     // SAFETY: the chunk is ours, and the copy that filled it with this many bytes has finished.
-    unsafe { piece.as_mut_ptr().copy_from_nonoverlapping(chunk.address().as_host(), piece.len()) };
+    unsafe { stores.copy(chunk.address().as_host(), piece) };
     Ok(())
 }
 

@@ -21,6 +21,20 @@ fn every_size_arrives_whole_and_touches_no_neighbour(
     Ok(())
 }
 
+/// Large transfers are copied by whole cache lines, which a slice need not start or end on.
+#[rstest]
+fn a_large_slice_may_start_and_end_anywhere_in_a_cache_line(
+    #[values((0, 0), (1, 0), (32, 5), (63, 1), (17, 47), (16, 113))] place: (usize, usize),
+) -> Result<()> {
+    let (stream, (skew, len)) = (stream(), (place.0, 32 * MIB + place.1));
+    let start_in = |host: &[u8]| host.as_ptr().align_offset(64) + 64 + skew;
+    let (source, mut target) = (pattern(6, len + 256), vec![9; len + 256]);
+    let (bytes, start) = (&source[start_in(&source)..][..len], start_in(&target));
+    stream.download_into(&stream.upload(bytes)?, &mut target[start..][..len])?;
+    assert_same(&target, &[&vec![9; start], bytes, &vec![9; 256 - start]].concat());
+    Ok(())
+}
+
 #[rstest]
 fn an_upload_does_not_wait_and_keeps_the_old_bytes(
     #[values(16, 300 * KIB, 12 * MIB)] len: usize,

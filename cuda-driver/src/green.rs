@@ -25,6 +25,8 @@ unsafe impl Sync for SmGroup {}
 /// A part of the primary context whose streams run kernels on some multiprocessors only. It shares
 /// that context's memory, modules and events. Destroy its streams and graphs first.
 ///
+/// Make each once. Its 4 MiB of device memory come back only when the primary context ends.
+///
 /// ```
 /// use cuda_driver::{GreenContext, StreamPriority};
 ///

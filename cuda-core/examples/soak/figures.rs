@@ -12,6 +12,9 @@ use crate::Outcome;
 const MEMORY_TOLERANCE: usize = 64 * MIB;
 /// The same, and glibc keeps up to 40 MiB of the stacks of threads that have ended.
 const ADDRESS_TOLERANCE: usize = 256 * MIB;
+/// Each round opens the device and makes the same two partitions. The driver frees a green context's
+/// 4 MiB only with the primary context, which outlasts the rounds.
+const PARTITION_MEMORY: usize = 2 * 4 * MIB;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Figures {
@@ -43,12 +46,13 @@ impl Figures {
         Ok(Self { free_memory, address_space, descriptors, objects })
     }
 
-    /// Prints both, and says whether `after` is within the tolerances. The simulator gets none.
-    pub(crate) fn compare(self, after: Self, driver: &TestDriver) -> bool {
+    /// Prints both, and says whether `after`, which is `rounds` later, is within the tolerances.
+    pub(crate) fn compare(self, after: Self, rounds: u32, driver: &TestDriver) -> bool {
         let (memory, addresses) = match driver.machine() {
             Some(_) => (0, 0),
             None => (MEMORY_TOLERANCE, ADDRESS_TOLERANCE),
         };
+        let memory = memory + rounds as usize * PARTITION_MEMORY;
         let (before, mut all_back) = (self, true);
         println!("\n{:<26}{:>12}{:>12}{:>12}", "", "before", "after", "tolerance");
         for (name, unit, before, after, tolerance) in [

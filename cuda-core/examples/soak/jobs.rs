@@ -187,9 +187,9 @@ fn passing_stream(worker: &mut Worker<'_>) -> Outcome {
     worker.hold(buffer)
 }
 
-/// A partition that is dropped with its work queued.
+/// A partition that is dropped with its work queued. It is the first of the engine's two.
 fn passing_partition(worker: &mut Worker<'_>) -> Outcome {
-    let stream = match worker.common.device.partition(&[1]) {
+    let stream = match worker.common.device.partition(&[8]) {
         Err(error) if error.kind() == ErrorKind::DriverTooOld => return Ok(()),
         outcome => outcome?[0].new_stream()?,
     };

@@ -111,7 +111,7 @@ fn soak(options: &Options) -> Outcome {
         println!("{:<26}{runs:>12}{:>12}", job.name, tally.faults.get(job.name).unwrap_or(&0));
     }
     println!("Requests that a cap refused, as it should: {}", tally.refusals);
-    let all_back = before.compare(after, &driver);
+    let all_back = before.compare(after, rounds, &driver);
     if !tally.faults.is_empty() {
         return Err(format!("there were faults: {:?}", tally.faults).into());
     }

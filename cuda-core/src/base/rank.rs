@@ -27,6 +27,8 @@ pub(crate) enum Rank {
     Owner,
     /// The globals of a module that buffers stand for.
     ModuleGlobals,
+    /// A device's splits of its multiprocessors, or the green contexts of one.
+    Splits,
     /// What an open capture has used.
     Capture,
     /// An allocation's readers and writer.

@@ -13,6 +13,7 @@ use super::diagnosis::Observers;
 use super::ledger::Ledger;
 use super::leftovers::Leftovers;
 use super::peers::GrantUses;
+use super::splits::Splits;
 use super::{DriverState, Guarded, Teardown, Timeline};
 use crate::base::{Error, Guard, Mutex, Rank, Result, report_drop_error};
 
@@ -31,6 +32,7 @@ struct GpuState {
     caches: Caches,
     observers: Observers,
     grant_uses: GrantUses,
+    splits: Splits,
     handles: Guarded<Handles>,
 }
 
@@ -78,6 +80,7 @@ impl Gpu {
             caches: Caches::default(),
             observers: Observers::default(),
             grant_uses: GrantUses::default(),
+            splits: Splits::new(),
             handles: Guarded::new(shared, handles),
         }))
     }
@@ -145,6 +148,10 @@ impl Gpu {
 
     pub(super) fn grant_uses(&self) -> &GrantUses {
         &self.0.grant_uses
+    }
+
+    pub(super) fn splits(&self) -> &Splits {
+        &self.0.splits
     }
 
     pub(super) fn leftovers(&self) -> &Leftovers {

@@ -29,9 +29,10 @@ impl Drop for Handles {
 }
 
 impl Green {
-    pub(crate) fn create(gpu: &Gpu, groups: &[SmGroup]) -> Result<Arc<Self>> {
-        let context = gpu.with_reclaim(0, || GreenContext::create(gpu.context(), groups))?;
-        Self::wrap(gpu, Handles { context, owner: None })
+    pub(super) fn create(gpu: &Gpu, groups: &[SmGroup]) -> Result<Self> {
+        let context = GreenContext::create(gpu.context(), groups)?;
+        let handles = gpu.guard(Handles { context, owner: None });
+        Ok(Self { handles, sm_count: groups.iter().map(SmGroup::count).sum() })
     }
 
     /// The part that another library's stream runs on, if it has one.
@@ -46,12 +47,8 @@ impl Green {
         let Some(raw) = stream.green_context()? else { return Ok(None) };
         // SAFETY: a stream is usable only while its context lives, and the handles keep the owner.
         let context = unsafe { GreenContext::borrow_raw(gpu.context(), raw) };
-        Self::wrap(gpu, Handles { context, owner: Some(owner.clone()) }).map(Some)
-    }
-
-    fn wrap(gpu: &Gpu, handles: Handles) -> Result<Arc<Self>> {
-        let handles = gpu.guard(handles);
-        Ok(Arc::new(Self { sm_count: handles.context.sm_count()?, handles }))
+        let handles = gpu.guard(Handles { context, owner: Some(owner.clone()) });
+        Ok(Some(Arc::new(Self { sm_count: handles.context.sm_count()?, handles })))
     }
 
     pub(crate) fn sm_count(&self) -> u32 {

@@ -7,7 +7,7 @@ use cuda_driver::{GreenContext, SmGroup, StreamPriority};
 
 use super::{Device, Stream};
 use crate::base::{Error, Result};
-use crate::context::{Green, Role};
+use crate::context::{Gpu, Green, Part, Role, Split};
 
 /// Some of a device's multiprocessors (SMs), to which its streams' kernels keep. It is one of the
 /// driver's green contexts. Clones are cheap, and its streams and graphs keep it alive.
@@ -40,49 +40,53 @@ impl Device {
     /// Counts are rounded up to what the device can set apart, which is 8 on Hopper. If they then
     /// add up to more than it can, the last partition is all that the others leave.
     ///
+    /// Each different partition takes about 4 MiB of device memory, which dropping it does not free.
+    /// Asking for the same again takes no more.
+    ///
     /// # Errors
     /// - [`ErrorKind::InvalidArgument`](crate::ErrorKind::InvalidArgument) if they do not fit.
     /// - [`ErrorKind::DriverTooOld`](crate::ErrorKind::DriverTooOld) before CUDA 12.5.
     pub fn partition(&self, sm_counts: &[u32]) -> Result<Vec<Partition>> {
         self.driver().require("partitioning a device", GreenContext::SINCE)?;
-        let whole = self.context().device().multiprocessors()?;
-        let partition = |groups: Vec<SmGroup>| {
-            Ok(Partition { green: Green::create(self.gpu(), &groups)?, device: self.clone() })
-        };
-        share_out(whole, sm_counts)?.into_iter().map(partition).collect()
+        let (split, parts) = share_out(self.gpu(), sm_counts)?;
+        let partition =
+            |part| Ok(Partition { green: split.green(self.gpu(), part)?, device: self.clone() });
+        parts.iter().map(partition).collect()
     }
 }
 
 /// The groups of each partition. Only those of one split are disjoint, so the device is cut into the
 /// smallest groups that it has, and each partition takes several.
-fn share_out(whole: SmGroup, sm_counts: &[u32]) -> Result<Vec<Vec<SmGroup>>> {
+fn share_out(gpu: &Gpu, sm_counts: &[u32]) -> Result<(Arc<Split>, Vec<Part>)> {
     let Some((&last, others)) = sm_counts.split_last().filter(|_| !sm_counts.contains(&0)) else {
         return Err(Error::invalid("give a count of at least 1 multiprocessor for each partition"));
     };
-    let (all, _) = whole.split(1, whole.count())?;
-    let size = all.first().map_or(whole.count(), SmGroup::count);
+    let whole = gpu.context().device().multiprocessors()?.count();
+    let finest = gpu.split(1, whole)?;
+    let size = finest.groups.first().map_or(whole, SmGroup::count);
     let groups_for = |count: &u32| count.div_ceil(size) as usize;
-    let deal = |groups: Vec<SmGroup>, counts: &[u32]| {
-        let mut groups = groups.into_iter();
-        Vec::from_iter(counts.iter().map(|it| groups.by_ref().take(groups_for(it)).collect()))
+    let deal = |counts: &[u32]| {
+        Vec::from_iter(counts.iter().scan(0, |end, count| {
+            let start = *end;
+            *end += groups_for(count);
+            Some(Part::Groups(start..*end))
+        }))
     };
-    let (available, for_others) = (all.len(), others.iter().map(groups_for).sum::<usize>());
+    let (available, for_others) =
+        (finest.groups.len(), others.iter().map(groups_for).sum::<usize>());
     if for_others + groups_for(&last) <= available {
-        return Ok(deal(all, sm_counts));
+        return Ok((finest, deal(sm_counts)));
     }
     if for_others <= available {
-        let (groups, rest) = match for_others {
-            0 => (Vec::new(), whole.clone()),
-            count => whole.split(size, count as u32)?,
-        };
-        if groups.len() == for_others && rest.count() >= last {
-            return Ok([deal(groups, others), vec![vec![rest]]].concat());
+        // The rest of a split allows clusters of 16. The same multiprocessors as groups allow only 8.
+        let split = gpu.split(size, for_others as u32)?;
+        if split.groups.len() == for_others && split.rest.count() >= last {
+            return Ok((split, [deal(others), vec![Part::Rest]].concat()));
         }
     }
     Err(Error::invalid(format!(
-        "partitions of {sm_counts:?} do not fit: the device has {} multiprocessors, and sets them \
-         apart in at most {available} groups of {size}",
-        whole.count()
+        "partitions of {sm_counts:?} do not fit: the device has {whole} multiprocessors, and sets \
+         them apart in at most {available} groups of {size}"
     )))
 }
 

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use cuda_core::driver::GreenContext;
 use cuda_core::{
-    Buffer, DeviceAttribute, ErrorKind, Graph, Grid, Kernel, Result, Stream, StreamPriority,
+    Buffer, DeviceAttribute, ErrorKind, Graph, Grid, Kernel, MIB, Result, Stream, StreamPriority,
 };
 use cuda_test_utils::sim::{DriverVersion, Machine};
-use cuda_test_utils::{Latch, Rig, require, rig};
+use cuda_test_utils::{Latch, Rig, TestDriver, require, rig};
 use rstest::rstest;
 
 use crate::{LEN, assert_refused, has_cuda, set_up};
@@ -90,6 +90,71 @@ fn partitions_are_disjoint_and_as_large_as_asked(
         assert!(taken.is_disjoint(&used));
         taken.extend(used);
     }
+    Ok(())
+}
+
+#[rstest]
+fn partitions_stay_disjoint_whatever_was_made_before(rig: Rig) -> Result<()> {
+    require!(has_cuda(&rig, 5) && all_sms(&rig)? >= 80, "needs CUDA 12.5 and 80 multiprocessors");
+    let (all, mut marks) = (all_sms(&rig)?, Marks::new(&rig, &rig.device().new_stream()?)?);
+    let mut random = fastrand::Rng::with_seed(7);
+    for _ in 0..24 {
+        let mut counts = Vec::from_iter((0..random.usize(1..4)).map(|_| 8 * random.u32(1..3)));
+        if random.bool() {
+            counts.push(all - counts.iter().sum::<u32>());
+        }
+        let mut taken = BTreeSet::new();
+        for (part, &asked) in rig.device().partition(&counts)?.iter().zip(&counts) {
+            let used = marks.of(&part.new_stream()?)?;
+            assert_eq!((used.len(), part.sm_count()), (asked as usize, asked), "in {counts:?}");
+            assert!(taken.is_disjoint(&used), "in {counts:?}");
+            taken.extend(used);
+        }
+    }
+    Ok(())
+}
+
+#[rstest]
+fn a_partition_asked_for_again_takes_no_more_memory(rig: Rig) -> Result<()> {
+    require!(has_cuda(&rig, 5) && all_sms(&rig)? >= 80, "needs CUDA 12.5 and 80 multiprocessors");
+    let (device, all) = (rig.device(), all_sms(&rig)?);
+    let come_and_go = || -> Result<()> {
+        for counts in [&[8, 16][..], &[8], &[16, all - 16]].repeat(20) {
+            device.partition(counts)?.iter().try_for_each(|it| it.new_stream()?.synchronize())?;
+        }
+        Ok(())
+    };
+    std::thread::scope(|scope| {
+        [(); 4].map(|()| scope.spawn(come_and_go)).into_iter().try_for_each(|it| it.join().unwrap())
+    })?;
+    assert_eq!(rig.calls().count_of("cuGreenCtxCreate"), 4);
+    if let Some(machine) = rig.machine() {
+        assert_eq!(machine.usage().device_memory, 4 * 4 * MIB);
+    }
+    Ok(())
+}
+
+#[test]
+fn closing_the_device_ends_its_partitions_after_their_work() -> Result<()> {
+    let machine = Machine::new();
+    let device = TestDriver::simulated(machine.clone())?.open(0)?;
+    let stream = device.partition(&[8, 8])?[1].new_stream()?;
+    let words = stream.zeros::<u32>(LEN)?;
+    drop((stream, device, words));
+    assert_eq!(machine.usage().device_memory, 0);
+    assert!(machine.leaks().is_empty(), "{:?}", machine.leaks());
+    assert!(machine.findings().is_empty(), "{:?}", machine.findings());
+    Ok(())
+}
+
+#[test]
+fn a_partition_on_a_full_device_gets_idle_memory() -> Result<()> {
+    let rig = Rig::simulated(Machine::builder().memory(64 * MIB).build());
+    let (device, stream) = (rig.device(), rig.device().new_stream()?);
+    let all_of_it = stream.alloc::<u8>(64 * MIB)?;
+    assert_eq!(device.partition(&[8]).unwrap_err().kind(), ErrorKind::OutOfMemory);
+    drop(all_of_it);
+    assert_eq!(device.partition(&[8])?[0].sm_count(), 8);
     Ok(())
 }
 

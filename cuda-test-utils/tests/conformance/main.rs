@@ -12,6 +12,7 @@ mod capture;
 mod copies;
 mod grants;
 mod graphs;
+mod green;
 mod kernels;
 mod log;
 mod pointers;

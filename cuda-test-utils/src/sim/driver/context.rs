@@ -17,6 +17,8 @@ pub(crate) struct Context {
     pub(super) per_thread: BTreeMap<u64, LaneId>,
     /// Who may reach its `cuMemAlloc` memory.
     pub(super) grants: Arc<Grants>,
+    /// The bytes of all its green contexts, which destroying one does not free.
+    pub(super) green_memory: u64,
     flags: u32,
     limits: [usize; 7],
     cache: CUfunc_cache,
@@ -112,6 +114,7 @@ impl Call<'_> {
             legacy: self.schedule.add_lane(handle, Coupling::Legacy),
             per_thread: BTreeMap::new(),
             grants: Grants::only(Place::Device(device)),
+            green_memory: 0,
             flags,
             limits: DEFAULT_LIMITS,
             cache: CUfunc_cache::CU_FUNC_CACHE_PREFER_NONE,
@@ -139,7 +142,9 @@ impl Call<'_> {
             self.abandoned.extend(region.as_leak());
             self.free_now(&region);
         }
-        self.contexts.remove(&handle);
+        if let Some(context) = self.contexts.remove(&handle) {
+            self.space.refund(Place::Device(context.device), context.green_memory);
+        }
     }
 
     fn is_context(&self, handle: usize) -> bool {

@@ -8,6 +8,7 @@ const SM: CUdevResourceType = CUdevResourceType::CU_DEV_RESOURCE_TYPE_SM;
 const ALIGNMENT: u32 = 8;
 /// Groups are made of whole clusters, so some multiprocessors are only ever in the rest.
 const IN_CLUSTERS: u32 = 120;
+const CONTEXT_BYTES: u64 = 4 << 20;
 
 /// A green context, or the description of one.
 #[derive(Clone)]
@@ -128,7 +129,10 @@ pub(super) fn create(
     require(flags == 1 && green.device == device, INVALID_VALUE)?;
     let handle = c.new_handle();
     out.check()?;
+    c.space.charge(Place::Device(device as usize), CONTEXT_BYTES)?;
     context::retain_primary(c, out.cast(), device)?;
+    let primary = c.primaries[device as usize].handle;
+    c.contexts.entry(primary).and_modify(|context| context.green_memory += CONTEXT_BYTES);
     c.greens.insert(handle, green);
     out.put_handle(handle)
 }

@@ -1,0 +1,72 @@
+//! The ways in which a device's multiprocessors have been split, and the green contexts made from each.
+//!
+//! Destroying a green context frees none of its memory: the driver keeps 4 MiB of the device's and
+//! 1.6 MiB of the host's until the primary context ends. So each is made once, and lasts as long as
+//! the device. Splits are kept with them, since only the groups of one split are disjoint.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::hash::Hash;
+use std::ops::Range;
+use std::sync::Arc;
+
+use cuda_driver::SmGroup;
+
+use super::{Gpu, Green};
+use crate::base::{Mutex, Rank, Result};
+
+/// By the least size of a group, and the most groups.
+pub(super) type Splits = MadeOnce<(u32, u32), Split>;
+
+/// Equal groups of multiprocessors, and the rest.
+pub(crate) struct Split {
+    pub(crate) groups: Vec<SmGroup>,
+    pub(crate) rest: SmGroup,
+    greens: MadeOnce<Part, Green>,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(crate) enum Part {
+    Groups(Range<usize>),
+    Rest,
+}
+
+pub(super) struct MadeOnce<K, V>(Mutex<HashMap<K, Arc<V>>>);
+
+impl<K: Eq + Hash, V> MadeOnce<K, V> {
+    pub(super) fn new() -> Self {
+        Self(Mutex::new(Rank::Splits, HashMap::new()))
+    }
+
+    /// `make` runs under the lock, since the loser of a race could not give its memory back.
+    fn get(&self, key: K, make: impl FnOnce() -> Result<V>) -> Result<Arc<V>> {
+        Ok(match self.0.lock().entry(key) {
+            Entry::Occupied(made) => made.get().clone(),
+            Entry::Vacant(place) => place.insert(Arc::new(make()?)).clone(),
+        })
+    }
+}
+
+impl Gpu {
+    /// Up to `groups` groups of at least `least` multiprocessors. With none, the rest is the device.
+    pub(crate) fn split(&self, least: u32, groups: u32) -> Result<Arc<Split>> {
+        let whole = self.context().device().multiprocessors()?;
+        self.splits().get((least, groups), || {
+            let (groups, rest) = match groups {
+                0 => (Vec::new(), whole),
+                _ => whole.split(least, groups)?,
+            };
+            Ok(Split { groups, rest, greens: MadeOnce::new() })
+        })
+    }
+}
+
+impl Split {
+    pub(crate) fn green(&self, gpu: &Gpu, part: &Part) -> Result<Arc<Green>> {
+        let groups = match part {
+            Part::Groups(range) => &self.groups[range.clone()],
+            Part::Rest => std::slice::from_ref(&self.rest),
+        };
+        gpu.with_reclaim(0, || self.greens.get(part.clone(), || Green::create(gpu, groups)))
+    }
+}

@@ -166,7 +166,7 @@ impl Staging {
         in_progress: impl Sized,
     ) -> Result<()> {
         let total = downloads.iter().map(|download| download.target.len()).sum();
-        let (pace, stores) = (threads.pace(total), Stores::for_download(total));
+        let (pace, stores) = (threads.pace(total).for_download(), Stores::for_download(total));
         let pieces = downloads.iter_mut().flat_map(|Download { from, target }| {
             let starts = (0..).step_by(pace.piece).map(|offset| from.byte_add(offset));
             starts.zip(target.chunks_mut(pace.piece))

@@ -66,6 +66,11 @@ fn cores() -> usize {
 }
 
 impl Pace<'_> {
+    /// A lone thread's chunks share its cache with the target, so small ones are faster.
+    pub(super) fn for_download(self) -> Self {
+        Self { piece: if self.threads == 1 { SMALLEST_PIECE } else { self.piece }, ..self }
+    }
+
     /// Runs `work` on each thread, this one included. Each draws items until none is left or one of
     /// them fails. `on_draw` hears of those that this thread draws.
     pub(super) fn share_out<I>(

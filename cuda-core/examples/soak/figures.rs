@@ -12,8 +12,8 @@ use crate::Outcome;
 const MEMORY_TOLERANCE: usize = 64 * MIB;
 /// The same, and glibc keeps up to 40 MiB of the stacks of threads that have ended.
 const ADDRESS_TOLERANCE: usize = 256 * MIB;
-/// Each round opens the device and makes the same two partitions. The driver frees a green context's
-/// 4 MiB only with the primary context, which outlasts the rounds.
+/// Each round opens a simulated device anew, and makes the same two partitions. The driver frees a
+/// green context's 4 MiB only with the primary context, which outlasts the rounds.
 const PARTITION_MEMORY: usize = 2 * 4 * MIB;
 
 #[derive(Clone, Copy)]
@@ -49,10 +49,9 @@ impl Figures {
     /// Prints both, and says whether `after`, which is `rounds` later, is within the tolerances.
     pub(crate) fn compare(self, after: Self, rounds: u32, driver: &TestDriver) -> bool {
         let (memory, addresses) = match driver.machine() {
-            Some(_) => (0, 0),
+            Some(_) => (rounds as usize * PARTITION_MEMORY, 0),
             None => (MEMORY_TOLERANCE, ADDRESS_TOLERANCE),
         };
-        let memory = memory + rounds as usize * PARTITION_MEMORY;
         let (before, mut all_back) = (self, true);
         println!("\n{:<26}{:>12}{:>12}{:>12}", "", "before", "after", "tolerance");
         for (name, unit, before, after, tolerance) in [

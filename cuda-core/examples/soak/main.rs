@@ -1,8 +1,8 @@
 //! A seeded, mixed load from many threads, which checks its data and that it gives everything back.
 //!
-//! It runs in rounds. Each opens the device, loads it, and drops all that it made. The figures
-//! after the first, a warm-up, must be those after the last. The seed fixes each thread's choices,
-//! but not how the threads interleave.
+//! It runs in rounds. Each loads the device, and drops all that it made. The figures after the
+//! first, a warm-up, must be those after the last. The seed fixes each thread's choices, but not
+//! how the threads interleave.
 
 mod figures;
 mod jobs;
@@ -84,6 +84,9 @@ fn soak(options: &Options) -> Outcome {
     driver.driver().set_drop_hook(|error| note_fault("a drop", error));
     // The context outlasts the rounds, since its end would hide what they leak.
     let context = driver.driver().device(0)?.primary_context()?;
+    // A GPU stays open, as in a server: closing it would lose all that its partitions took. The
+    // simulator closes after each round, so that its objects can be counted with no spare ones.
+    let _kept_open = driver.machine().is_none().then(|| driver.open(0)).transpose()?;
     thread::Builder::new().spawn(watch_for_deadlock)?;
 
     let total = Duration::from_secs(options.seconds.get().into());

@@ -1,8 +1,8 @@
 //! The ways in which a device's multiprocessors have been split, and the green contexts made from each.
 //!
-//! Destroying a green context frees none of its memory: the driver keeps 4 MiB of the device's and
-//! 1.6 MiB of the host's until the primary context ends. So each is made once, and lasts as long as
-//! the device. Splits are kept with them, since only the groups of one split are disjoint.
+//! Destroying a green context frees none of its memory: the driver keeps 4 MiB or more of the
+//! device's until the primary context ends. So each is made once, and lasts as long as the device.
+//! Splits are kept with them, since only the groups of one split are disjoint.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;

@@ -4,6 +4,7 @@
 //! first, a warm-up, must be those after the last. The seed fixes each thread's choices, but not
 //! how the threads interleave.
 
+mod crash;
 mod figures;
 mod jobs;
 mod serving;
@@ -73,6 +74,7 @@ static CONTEXT_LOST: AtomicBool = AtomicBool::new(false);
 
 fn main() -> ExitCode {
     figures::confine_malloc_to_the_heap();
+    crash::print_a_backtrace();
     let Err(error) = soak(&Options::parse()) else { return ExitCode::SUCCESS };
     eprintln!("soak: {error}");
     ExitCode::FAILURE

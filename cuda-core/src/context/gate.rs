@@ -57,7 +57,8 @@ impl Drop for InProgress<'_> {
 pub(crate) struct Gate<P = Timeline>(BiasedLock<GateState<P>>);
 
 struct GateState<P> {
-    is_closed: bool,
+    /// `None` while it is open.
+    closed_by: Option<ThreadKey>,
     /// The thread of each pass.
     passes: Vec<ThreadKey>,
     streams: FxHashMap<StreamId, Arc<P>>,
@@ -75,14 +76,14 @@ impl<P> Default for Gate<P> {
         let streams = FxHashMap::default();
         Self(BiasedLock::new(
             Rank::Gate,
-            GateState { is_closed: false, passes: Vec::new(), streams },
+            GateState { closed_by: None, passes: Vec::new(), streams },
         ))
     }
 }
 
 impl<P: Progress> Gate<P> {
     pub(crate) fn is_closed(&self) -> bool {
-        self.0.lock().is_closed
+        self.0.lock().closed_by.is_some()
     }
 
     pub(crate) fn is_entered_by_this_thread(&self) -> bool {
@@ -93,10 +94,10 @@ impl<P: Progress> Gate<P> {
         self.0.lock().passes.iter().any(|&holder| holder != ThreadKey::current())
     }
 
-    /// For work that names the memory, and queues nothing.
+    /// For work that names the memory, and queues nothing. `None` if another thread has closed the gate.
     pub(crate) fn hold(self: &Arc<Self>) -> Option<Pass<P>> {
         let (mut state, thread) = (self.0.lock(), ThreadKey::current());
-        (!state.is_closed).then(|| state.passes.push(thread))?;
+        state.closed_by.is_none_or(|closer| closer == thread).then(|| state.passes.push(thread))?;
         Some(Pass { gate: self.clone(), thread })
     }
 
@@ -104,7 +105,7 @@ impl<P: Progress> Gate<P> {
     /// operations need no pass.
     pub(crate) fn enter(self: &Arc<Self>, stream: &Arc<P>) -> Option<Pass<P>> {
         let (mut state, thread) = (self.0.lock(), ThreadKey::current());
-        if state.is_closed {
+        if state.closed_by.is_some() {
             return None;
         }
         state.passes.push(thread);
@@ -126,8 +127,8 @@ impl<P: Progress> Gate<P> {
     /// they may be on. Only one thread at a time closes or opens a gate.
     pub(crate) fn close(&self) -> Vec<Arc<P>> {
         let mut state = self.0.lock();
-        debug_assert!(!state.is_closed, "a gate was closed twice");
-        state.is_closed = true;
+        debug_assert!(state.closed_by.is_none(), "a gate was closed twice");
+        state.closed_by = Some(ThreadKey::current());
         let streams = Vec::from_iter(state.streams.values().cloned());
         drop(state);
         streams.iter().for_each(|stream| stream.activity().0.lock().closed_gates += 1);
@@ -140,7 +141,7 @@ impl<P: Progress> Gate<P> {
 
     pub(crate) fn open(&self) {
         let mut state = self.0.lock();
-        if std::mem::take(&mut state.is_closed) {
+        if state.closed_by.take().is_some() {
             state.streams.values().for_each(|stream| stream.activity().0.lock().closed_gates -= 1);
         }
     }

@@ -131,12 +131,15 @@ impl Timeline {
     /// The earliest event after `epoch`, which is recorded if there is none. It is `None` if the
     /// epoch is known to have finished.
     pub(super) fn mark(&self, epoch: Epoch) -> Result<Option<Arc<Mark>>> {
-        let mut marks = self.marks.lock();
+        self.mark_in(&mut self.marks.lock(), epoch)
+    }
+
+    fn mark_in(&self, marks: &mut Marks, epoch: Epoch) -> Result<Option<Arc<Mark>>> {
         let epoch = self.resolve(epoch);
         if self.is_known_finished(epoch) {
             return Ok(None);
         }
-        marks.first_after(epoch).map_or_else(|| self.record(&mut marks), Ok).map(Some)
+        marks.first_after(epoch).map_or_else(|| self.record(marks), Ok).map(Some)
     }
 
     fn record(&self, marks: &mut Marks) -> Result<Arc<Mark>> {
@@ -246,7 +249,12 @@ impl Ticket {
 
     /// Makes sure that an event follows the work, so that later work does not hide its end.
     pub(crate) fn mark(&self) -> Result<()> {
-        self.timeline.mark(self.epoch).map(drop)
+        let mut marks = self.timeline.marks.lock();
+        // The event would join a capture that its own thread may be editing or ending.
+        if marks.stream.as_ref().is_some_and(|stream| stream.is_recording()) {
+            return Ok(());
+        }
+        self.timeline.mark_in(&mut marks, self.epoch).map(drop)
     }
 
     /// Whether the work has finished, by one query at most. With no event after it, that shows only

@@ -18,7 +18,8 @@ impl Stream {
     /// # Errors
     /// [`ErrorKind::Capture`] outside a capture. [`ErrorKind::InvalidArgument`] if the child is of
     /// another device, has conditional nodes or the driver's graph memory, has had a launch changed,
-    /// or uses this capture's [`GraphPool`](crate::GraphPool).
+    /// or uses this capture's [`GraphPool`](crate::GraphPool). [`ErrorKind::Asleep`] if another thread
+    /// has put some of its memory to sleep.
     pub fn embed(&self, child: &mut Graph) -> Result<()> {
         let capture = self.capture_for("an embedded graph")?;
         if *self.device() != child.options.device {
@@ -34,14 +35,14 @@ impl Stream {
         }
 
         let (_editing, resources) = (capture.edit()?, child.recorded.resources.get());
+        let _mapped = Holdings::keep_mapped([resources.replays.holdings()])?;
         Captured::of(capture).declare_all(self, resources.replays.holdings())?;
         capture.keep_all(&resources.kept);
         let host_functions = resources.host_functions.clone();
-        let awake = Holdings::keep_awake([resources.replays.holdings()]);
         // SAFETY: the capture is being edited, and holds all that the child's work names.
         let node = unsafe {
             let (mut graph, last) = frontier(self)?;
-            awake.explain(graph.add_child(&last, child.recorded.graph()).map_err(Error::from))?
+            graph.add_child(&last, child.recorded.graph())?
         };
         Nodes::of(capture).lock().host_functions.extend(host_functions);
         // SAFETY: the node has just been added to the stream's graph.

@@ -153,20 +153,18 @@ impl<'s> Recording<'s> {
         }
         let (_editing, captured) = (capture.edit()?, Captured::of(capture));
         check_unforked(capture)?;
+        let _mapped = Holdings::keep_mapped(bodies.iter().map(|body| &body.holdings))?;
         let counter = turns.as_ref().and_then(|(counter, _)| counter.access());
         drop(stream.submit(word.access().into_iter().chain(counter))?);
         bodies.iter().try_for_each(|body| captured.declare_all(stream, &body.holdings))?;
 
-        let awake = Holdings::keep_awake(bodies.iter().map(|body| &body.holdings));
         let turns = turns.map(|(counter, most)| (counter.start(), most));
         let bodies = bodies.iter_mut().map(|body| std::mem::take(&mut body.steps)).collect();
         let node = Node { kind, word: word.start(), turns, bodies };
         Nodes::of(capture).lock().has_conditionals = true;
         let added =
             if capture.is_body() { cut(stream, capture, node) } else { steering.attach(node) };
-        awake
-            .explain(added)
-            .inspect_err(|_| captured.spoil("a conditional node could not be added to the graph"))
+        added.inspect_err(|_| captured.spoil("a conditional node could not be added to the graph"))
     }
 }
 

@@ -45,11 +45,18 @@ impl Teardown for Executable {
     }
 }
 
+impl Drop for Executable {
+    /// Spares the driver from freeing a running graph later, on some other thread.
+    fn drop(&mut self) {
+        self.recorded.gpu().report(self.recorded.resources.wait());
+    }
+}
+
 impl Executable {
     pub(super) fn new(mut recorded: Guarded<Recorded>) -> Result<Guarded<Self>> {
         let gpu = recorded.gpu().clone();
-        let awake = Holdings::keep_awake([recorded.resources.get().replays.holdings()]);
-        let exec = awake.explain(gpu.with_reclaim(0, || recorded.graph().instantiate()))?;
+        let _mapped = Holdings::keep_mapped([recorded.resources.get().replays.holdings()])?;
+        let exec = gpu.with_reclaim(0, || recorded.graph().instantiate())?;
         Ok(gpu.guard(Self { exec, recorded, is_changed: false, is_embedded: false }))
     }
 
@@ -58,6 +65,9 @@ impl Executable {
     }
 
     pub(super) fn upload(&mut self, stream: &Stream) -> Result<()> {
+        let holdings = self.recorded.resources.get().replays.holdings();
+        // The first replay after the wake does the set-up instead.
+        let Ok(_mapped) = Holdings::keep_mapped([holdings]) else { return Ok(()) };
         stream.gpu().with_reclaim(0, || self.exec.upload(stream.queue().raw()))
     }
 
@@ -88,11 +98,9 @@ impl Executable {
             ));
         }
         self.recorded.resources.wait()?;
-        let awake = Holdings::keep_awake([recorded.resources.get().replays.holdings()]);
-        awake.explain(
-            self.recorded.gpu().with_relaxed_capture(|| self.exec.update(recorded.graph())),
-        )?;
-        drop(awake);
+        let mapped = Holdings::keep_mapped([recorded.resources.get().replays.holdings()])?;
+        self.recorded.gpu().with_relaxed_capture(|| self.exec.update(recorded.graph()))?;
+        drop(mapped);
         (self.recorded, self.is_embedded) = (recorded, false);
         Ok(())
     }

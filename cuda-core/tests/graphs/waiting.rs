@@ -64,3 +64,20 @@ fn graphs_that_share_buffers_replay_from_two_threads_in_one_pass_each(rig: Rig) 
     assert_eq!(stream.download(&total)?, [2 * REPLAYS as u32; 4]);
     Ok(())
 }
+
+#[test]
+fn a_graph_is_destroyed_only_after_its_last_replay() -> Result<()> {
+    let rig = Rig::simulated(cuda_test_utils::sim::Machine::new());
+    let (stream, _) = set_up(&rig)?;
+    let mut buffer = stream.zeros::<u32>(8)?;
+    let mut graph = Graph::capture(stream.device(), |capture| capture.fill(&mut buffer, 1))?;
+    graph.replay(&stream)?;
+    rig.calls().clear();
+    graph.close()?;
+    let calls = rig.calls().names();
+    let is_wait = |call: &&str| call.ends_with("Query") || call.ends_with("Synchronize");
+    let waited = calls.iter().rposition(is_wait).expect("the replay was waited for");
+    assert!(calls[waited..].contains(&"cuGraphExecDestroy"), "{calls:?}");
+    assert!(calls[waited..].contains(&"cuGraphDestroy"), "{calls:?}");
+    Ok(())
+}

@@ -8,6 +8,7 @@ mod mixed;
 mod operations;
 mod overlap;
 mod random;
+mod remapping;
 mod replays;
 mod requests;
 #[path = "../../examples/soak/serving/mod.rs"]

@@ -3,16 +3,14 @@
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
-use cuda_core::{
-    Access, Arena, ErrorKind, Graph, MIB, MemoryResource, Result, SleepContents, Stream,
-};
+use cuda_core::{Access, Arena, Graph, MIB, MemoryResource, Result, SleepContents, Stream};
 use cuda_test_utils::kernels::Kernels;
 use cuda_test_utils::{Latch, isolated};
 use rstest::rstest;
 
 use crate::operations::Operation::{self, *};
 use crate::overlap::for_each_overlap;
-use crate::support::{LEN, Server, filled, sole_value};
+use crate::support::{LEN, Server, filled, sole_value, unless_asleep};
 
 const OLD: u32 = 1;
 const NEW: u32 = 2;
@@ -56,13 +54,6 @@ impl Scene {
     fn wake(&self) -> Result<()> {
         assert_eq!(self.arena.stats().reserved, 0, "the sleeping arena holds memory");
         self.arena.wake()
-    }
-}
-
-fn unless_asleep<T>(outcome: Result<T>) -> Result<Option<T>> {
-    match outcome {
-        Err(error) if error.kind() == ErrorKind::Asleep => Ok(None),
-        outcome => outcome.map(Some),
     }
 }
 

@@ -6,7 +6,7 @@ use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::time::Duration;
 use std::{array, io, process, thread};
 
-use cuda_core::{Arena, Buffer, Device, Driver, MemoryResource, Result, Stream};
+use cuda_core::{Arena, Buffer, Device, Driver, ErrorKind, MemoryResource, Result, Stream};
 use cuda_test_utils::Rig;
 use cuda_test_utils::kernels::Kernels;
 use cuda_test_utils::sim::Machine;
@@ -97,6 +97,13 @@ pub(crate) fn filled(
 ) -> Result<Buffer<u32>> {
     let mut buffer = resource.alloc(stream, len)?;
     stream.fill(&mut buffer, value).map(|()| buffer)
+}
+
+pub(crate) fn unless_asleep<T>(outcome: Result<T>) -> Result<Option<T>> {
+    match outcome {
+        Err(error) if error.kind() == ErrorKind::Asleep => Ok(None),
+        outcome => outcome.map(Some),
+    }
 }
 
 /// The value that all of the words have.

@@ -128,7 +128,9 @@ impl<T: Pod> VirtualBufferBuilder<T> {
         if self.access == Access::Read {
             buffer.allocation().resource().make_read_only();
         }
-        Ok(VirtualBuffer { backing, buffer, backup: None, exported: false, is_broken: false })
+        let gate = Arc::default();
+        buffer.allocation().resource().set_own_gate(Arc::clone(&gate));
+        Ok(VirtualBuffer { backing, buffer, gate, backup: None, exported: false, is_broken: false })
     }
 
     fn supply(&self) -> Result<Supply> {

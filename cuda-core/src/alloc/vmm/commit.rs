@@ -138,8 +138,12 @@ impl<T: Pod> VirtualBuffer<T> {
     fn remap(&mut self, first: usize, memories: &[Arc<PhysicalMemory>]) -> Result<()> {
         let (resource, backing) = (self.buffer.allocation().resource(), &self.backing);
         resource.while_unused(|| {
+            self.gate.close();
             let space = &mut *backing.space();
-            match space.run.mapped.replace(&space.addresses, first, memories, &backing.grants) {
+            let replaced =
+                space.run.mapped.replace(&space.addresses, first, memories, &backing.grants);
+            self.gate.open();
+            match replaced {
                 Ok(()) => Ok(()),
                 Err(ReplaceError::Unchanged(error)) => Err(error),
                 Err(ReplaceError::CutShort(error)) => {

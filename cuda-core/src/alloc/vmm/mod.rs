@@ -27,6 +27,7 @@ use space::Backing;
 
 use crate::backing::Backup;
 use crate::base::{Error, ErrorKind, MemoryKind, Result, close};
+use crate::context::Gate;
 use crate::memory::{Allocation, Buffer, View, ViewMut, element_methods};
 use crate::runtime::Stream;
 
@@ -52,6 +53,8 @@ use crate::runtime::Stream;
 pub struct VirtualBuffer<T> {
     backing: Arc<Backing>,
     buffer: Buffer<T>,
+    /// Closed while it sleeps or is remapped, to keep the driver from looking at its graphs' nodes.
+    gate: Arc<Gate>,
     /// What it is to wake with, while it is asleep.
     backup: Option<Backup>,
     exported: bool,

@@ -135,13 +135,18 @@ impl<T: Pod> VirtualBuffer<T> {
             (slow_path!("sleep", holder = HOLDER), self.allocation().resource());
         // Barred before the wait, since a replay on another thread needs no borrow of the buffer.
         resource.set_bar(Some(ASLEEP));
+        self.gate.close();
         let saved = resource.wait_until_unused().and_then(|()| {
             let backup = save(self.staging(), keep, std::slice::from_ref(&self.backing))?;
             self.backing.fall_asleep().map(|()| backup)
         });
-        (self.backup, self.exported) =
-            (Some(saved.inspect_err(|_| resource.set_bar(None))?), false);
+        (self.backup, self.exported) = (Some(saved.inspect_err(|_| self.reopen())?), false);
         Ok(())
+    }
+
+    fn reopen(&self) {
+        self.gate.open();
+        self.allocation().resource().set_bar(None);
     }
 
     /// Maps memory at the buffer's address again, and restores or zeroes the elements. It waits
@@ -155,7 +160,7 @@ impl<T: Pod> VirtualBuffer<T> {
         let Some(backup) = &self.backup else { return Ok(()) };
         let _span = slow_path!("wake", holder = HOLDER);
         restore(self.staging(), backup, std::slice::from_ref(&self.backing))?;
-        self.allocation().resource().set_bar(None);
+        self.reopen();
         self.backup.take().into_iter().for_each(Backup::release);
         Ok(())
     }

@@ -7,7 +7,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::groups::MemberId;
 use super::{ASLEEP, Access, Resource, Tracker, Use};
-use crate::base::{Epoch, Error, Result};
+use crate::base::{Backoff, Epoch, Error, Result};
 use crate::context::{Pass, StreamId};
 
 /// A graph's share in one resource. Drop it only after the graph's last replay has finished.
@@ -98,22 +98,32 @@ impl Users {
     }
 }
 
-/// Keeps a graph's memory mapped while the driver copies or checks its nodes.
-pub(crate) struct Awake(Option<Vec<Pass>>);
-
-impl Awake {
-    /// The driver may refuse nodes whose memory was asleep already. That is then the error.
-    pub(crate) fn explain<R>(&self, outcome: Result<R>) -> Result<R> {
-        outcome.map_err(|error| if self.0.is_none() { ASLEEP.into() } else { error })
-    }
-}
-
 impl Holdings {
-    pub(crate) fn keep_awake<'a>(all: impl IntoIterator<Item = &'a Self>) -> Awake {
-        let holds = all.into_iter().flat_map(|holdings| &holdings.holds);
-        let gates = holds.filter_map(|hold| hold.tracker.state.lock().gate.clone());
-        let gates = FxHashMap::from_iter(gates.map(|gate| (Arc::as_ptr(&gate), gate)));
-        Awake(gates.values().map(|gate| gate.hold()).collect())
+    /// Keeps the memory mapped while the driver looks up the addresses in a graph's nodes. It fails if
+    /// another thread has begun to put some to sleep, and waits out a commit or a decommit.
+    pub(crate) fn keep_mapped<'a>(all: impl IntoIterator<Item = &'a Self>) -> Result<Vec<Pass>> {
+        let mut gates = FxHashMap::default();
+        for Hold { tracker, .. } in all.into_iter().flat_map(|holdings| &holdings.holds) {
+            let tracked = tracker.state.lock();
+            for (gate, owner) in [(&tracked.gate, None), (&tracked.own_gate, Some(tracker))] {
+                if let Some(gate) = gate {
+                    gates.entry(Arc::as_ptr(gate)).or_insert_with(|| (gate.clone(), owner));
+                }
+            }
+        }
+        let mut backoff = Backoff::default();
+        loop {
+            // No pass is kept during a pause, since whoever closed this gate may be waiting for one.
+            let owner =
+                match gates.values().map(|(gate, owner)| gate.hold().ok_or(*owner)).collect() {
+                    Ok(passes) => return Ok(passes),
+                    Err(owner) => owner.ok_or(ASLEEP)?,
+                };
+            if let Some(bar) = owner.state.lock().bar {
+                return Err(bar.into());
+            }
+            backoff.pause();
+        }
     }
 
     /// What the graph holds once that launch makes these accesses, or `None` if it makes them now.

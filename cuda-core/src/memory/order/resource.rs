@@ -162,6 +162,11 @@ impl Resource {
         Ok(())
     }
 
+    /// For memory that its owner remaps, with `gate` closed.
+    pub(crate) fn set_own_gate(&self, gate: Arc<Gate>) {
+        self.lock().own_gate = Some(gate);
+    }
+
     pub(crate) fn make_read_only(&self) {
         let mut tracked = self.lock();
         tracked.is_read_only = true;

@@ -32,6 +32,8 @@ pub(super) struct Tracked {
     /// How many of the latter are still being captured.
     pub(super) open_writers: usize,
     pub(super) gate: Option<Arc<Gate>>,
+    /// Closed while a virtual buffer changes its own mappings or sleeps. It knows no stream.
+    pub(super) own_gate: Option<Arc<Gate>>,
     pub(super) bar: Option<Bar>,
     pub(super) is_read_only: bool,
     pub(super) is_frozen: bool,
@@ -53,6 +55,7 @@ impl Tracker {
             graphs: [0; 2],
             open_writers: 0,
             gate,
+            own_gate: None,
             bar: None,
             is_read_only: false,
             is_frozen: false,

@@ -191,6 +191,11 @@ impl Capture {
 
     /// Waits until no other thread is in an operation, and holds new ones back.
     pub(crate) fn edit(&self) -> Result<Editing<'_>> {
+        // Two such threads would wait for each other.
+        if self.gate.is_entered_by_this_thread() {
+            let problem = "this node cannot be added from inside another operation of the capture, such as `Blas::on`";
+            return Err(Error::of(ErrorKind::Capture, problem));
+        }
         let mut backoff = Backoff::default();
         loop {
             let (pass, mut editor) = (self.begin_operation()?, self.editor.lock());

@@ -102,6 +102,21 @@ fn a_captured_product_takes_none_of_the_drivers_graph_memory() {
 }
 
 #[rstest]
+fn a_capture_is_not_edited_while_cublas_records_into_it(rig: Rig) -> Result<()> {
+    let (mut blas, stream) = (blas!(rig), rig.device().new_stream()?);
+    let mut words = stream.zeros::<u32>(4)?;
+    let mut child = Graph::capture(stream.device(), |capture| capture.fill(&mut words, 7))?;
+    let mut graph = Graph::capture(stream.device(), |capture| {
+        let inside = blas.on(capture, |_| capture.embed(&mut child));
+        assert_eq!(inside.unwrap_err().kind(), ErrorKind::Capture);
+        capture.embed(&mut child)
+    })?;
+    graph.replay(&stream)?;
+    assert_eq!(stream.download(&words)?, [7; 4]);
+    Ok(())
+}
+
+#[rstest]
 fn dropping_a_handle_does_not_ruin_an_open_capture(rig: Rig) -> Result<()> {
     let (blas, stream) = (blas!(rig), rig.device().new_stream()?);
     let mut words = stream.zeros::<u32>(4)?;

@@ -102,7 +102,8 @@ impl Blas {
     }
 
     /// Runs `calls` with the handle bound to `stream`. In a capture they are recorded, and the graph
-    /// holds and orders the buffers that are lent to them.
+    /// holds and orders the buffers that are lent to them. Meanwhile other threads wait to end that
+    /// capture, or to add a conditional node, a launch node or a child graph, and `calls` may add none.
     ///
     /// # Errors
     /// The error of `calls`, or the stream is on another device.
@@ -111,6 +112,7 @@ impl Blas {
         stream: &Stream,
         calls: impl FnOnce(&BlasCalls<'_>) -> Result<R>,
     ) -> Result<R> {
+        let _recording = stream.capture().map(|capture| capture.begin_operation()).transpose()?;
         // SAFETY: the stream is borrowed for longer than `shared` exists. cudarc's name for it goes
         // only to the handle, which gives it to nobody, and which `Bound` takes it from again.
         let shared = unsafe { SharedStream::export(stream, self.resting.context())? };

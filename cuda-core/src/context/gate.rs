@@ -56,9 +56,23 @@ impl Drop for InProgress<'_> {
 /// Stands before memory that can sleep, or before a capture that will end.
 pub(crate) struct Gate<P = Timeline>(BiasedLock<GateState<P>>);
 
+#[derive(Clone, Copy, PartialEq)]
+enum Position {
+    Open,
+    Closed,
+    /// Closed on memory that is asleep, and that nobody is mapping or unmapping.
+    Settled,
+}
+
+/// What [`Gate::hold`] does if the memory is asleep.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum IfAsleep {
+    Refuse,
+    KeepAsleep,
+}
+
 struct GateState<P> {
-    /// `None` while it is open.
-    closed_by: Option<ThreadKey>,
+    position: Position,
     /// The thread of each pass.
     passes: Vec<ThreadKey>,
     streams: FxHashMap<StreamId, Arc<P>>,
@@ -76,14 +90,14 @@ impl<P> Default for Gate<P> {
         let streams = FxHashMap::default();
         Self(BiasedLock::new(
             Rank::Gate,
-            GateState { closed_by: None, passes: Vec::new(), streams },
+            GateState { position: Position::Open, passes: Vec::new(), streams },
         ))
     }
 }
 
 impl<P: Progress> Gate<P> {
     pub(crate) fn is_closed(&self) -> bool {
-        self.0.lock().closed_by.is_some()
+        self.0.lock().position != Position::Open
     }
 
     pub(crate) fn is_entered_by_this_thread(&self) -> bool {
@@ -94,10 +108,15 @@ impl<P: Progress> Gate<P> {
         self.0.lock().passes.iter().any(|&holder| holder != ThreadKey::current())
     }
 
-    /// For work that names the memory, and queues nothing. `None` if another thread has closed the gate.
-    pub(crate) fn hold(self: &Arc<Self>) -> Option<Pass<P>> {
+    /// For work that names the memory, and queues nothing. Its mappings then stay as they are.
+    pub(crate) fn hold(self: &Arc<Self>, if_asleep: IfAsleep) -> Option<Pass<P>> {
         let (mut state, thread) = (self.0.lock(), ThreadKey::current());
-        state.closed_by.is_none_or(|closer| closer == thread).then(|| state.passes.push(thread))?;
+        let admits = match state.position {
+            Position::Open => true,
+            Position::Closed => false,
+            Position::Settled => if_asleep == IfAsleep::KeepAsleep,
+        };
+        admits.then(|| state.passes.push(thread))?;
         Some(Pass { gate: self.clone(), thread })
     }
 
@@ -105,7 +124,7 @@ impl<P: Progress> Gate<P> {
     /// operations need no pass.
     pub(crate) fn enter(self: &Arc<Self>, stream: &Arc<P>) -> Option<Pass<P>> {
         let (mut state, thread) = (self.0.lock(), ThreadKey::current());
-        if state.closed_by.is_some() {
+        if state.position != Position::Open {
             return None;
         }
         state.passes.push(thread);
@@ -127,8 +146,8 @@ impl<P: Progress> Gate<P> {
     /// they may be on. Only one thread at a time closes or opens a gate.
     pub(crate) fn close(&self) -> Vec<Arc<P>> {
         let mut state = self.0.lock();
-        debug_assert!(state.closed_by.is_none(), "a gate was closed twice");
-        state.closed_by = Some(ThreadKey::current());
+        debug_assert!(state.position == Position::Open, "a gate was closed twice");
+        state.position = Position::Closed;
         let streams = Vec::from_iter(state.streams.values().cloned());
         drop(state);
         streams.iter().for_each(|stream| stream.activity().0.lock().closed_gates += 1);
@@ -139,11 +158,28 @@ impl<P: Progress> Gate<P> {
         streams
     }
 
+    /// Call when a sleep has ended, or a wake has failed.
+    pub(crate) fn settle(&self) {
+        self.0.lock().position = Position::Settled;
+    }
+
+    /// Call before a wake. It blocks until no other thread keeps the memory asleep.
+    pub(crate) fn unsettle(&self) {
+        self.0.lock().position = Position::Closed;
+        Backoff::until(|| !self.is_entered_by_another_thread());
+    }
+
     pub(crate) fn open(&self) {
         let mut state = self.0.lock();
-        if state.closed_by.take().is_some() {
+        if std::mem::replace(&mut state.position, Position::Open) != Position::Open {
             state.streams.values().for_each(|stream| stream.activity().0.lock().closed_gates -= 1);
         }
+    }
+}
+
+impl<P> Pass<P> {
+    pub(crate) fn gate(&self) -> &Gate<P> {
+        &self.gate
     }
 }
 

@@ -24,7 +24,7 @@ mod timeline;
 pub(crate) use biased::BiasedLock;
 pub(crate) use caches::{Account, Cache, Label, push_weak};
 pub(crate) use diagnosis::Census;
-pub(crate) use gate::{Activity, Gate, InProgress, Pass};
+pub(crate) use gate::{Activity, Gate, IfAsleep, InProgress, Pass};
 pub(crate) use gpu::{Gpu, WeakGpu};
 pub(crate) use green::Green;
 pub(crate) use ledger::LedgerEntry;

@@ -6,6 +6,7 @@ use super::exec::{Executable, frontier};
 use super::nodes::Nodes;
 use crate::alloc::Temporaries;
 use crate::base::{Error, ErrorKind, Result};
+use crate::context::IfAsleep;
 use crate::memory::{Captured, Holdings, Token};
 use crate::runtime::{Capture, Stream};
 
@@ -18,8 +19,8 @@ impl Stream {
     /// # Errors
     /// [`ErrorKind::Capture`] outside a capture. [`ErrorKind::InvalidArgument`] if the child is of
     /// another device, has conditional nodes or the driver's graph memory, has had a launch changed,
-    /// or uses this capture's [`GraphPool`](crate::GraphPool). [`ErrorKind::Asleep`] if another thread
-    /// has put some of its memory to sleep.
+    /// or uses this capture's [`GraphPool`](crate::GraphPool). [`ErrorKind::Asleep`] if some of its
+    /// memory is asleep.
     pub fn embed(&self, child: &mut Graph) -> Result<()> {
         let capture = self.capture_for("an embedded graph")?;
         if *self.device() != child.options.device {
@@ -35,7 +36,7 @@ impl Stream {
         }
 
         let (_editing, resources) = (capture.edit()?, child.recorded.resources.get());
-        let _mapped = Holdings::keep_mapped([resources.replays.holdings()])?;
+        let _mappings = Holdings::hold_mappings([resources.replays.holdings()], IfAsleep::Refuse)?;
         Captured::of(capture).declare_all(self, resources.replays.holdings())?;
         capture.keep_all(&resources.kept);
         let host_functions = resources.host_functions.clone();

@@ -9,6 +9,7 @@ use super::nodes::Nodes;
 use super::session::{Body, record_body};
 use super::steering::Steering;
 use crate::base::{Error, ErrorKind, Result};
+use crate::context::IfAsleep;
 use crate::memory::{Buffer, Captured, Holdings, OpenBody, Use, View, ViewMut};
 use crate::ops::{Engine, Route};
 use crate::runtime::{Capture, Stream};
@@ -153,7 +154,8 @@ impl<'s> Recording<'s> {
         }
         let (_editing, captured) = (capture.edit()?, Captured::of(capture));
         check_unforked(capture)?;
-        let _mapped = Holdings::keep_mapped(bodies.iter().map(|body| &body.holdings))?;
+        let holdings = bodies.iter().map(|body| &body.holdings);
+        let _mappings = Holdings::hold_mappings(holdings, IfAsleep::Refuse)?;
         let counter = turns.as_ref().and_then(|(counter, _)| counter.access());
         drop(stream.submit(word.access().into_iter().chain(counter))?);
         bodies.iter().try_for_each(|body| captured.declare_all(stream, &body.holdings))?;

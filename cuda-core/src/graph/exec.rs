@@ -5,7 +5,7 @@ use cuda_driver::{CaptureMode, GraphExec, GraphNode};
 
 use super::resources::{Recorded, Resources};
 use crate::base::{Error, ErrorKind, Result};
-use crate::context::{Guarded, Teardown};
+use crate::context::{Guarded, IfAsleep, Teardown};
 use crate::memory::Holdings;
 use crate::runtime::Stream;
 
@@ -48,15 +48,17 @@ impl Teardown for Executable {
 impl Drop for Executable {
     /// Spares the driver from freeing a running graph later, on some other thread.
     fn drop(&mut self) {
-        self.recorded.gpu().report(self.recorded.resources.wait());
+        // The resources wait again as they go, and report a failure.
+        _ = self.recorded.resources.wait();
     }
 }
 
 impl Executable {
     pub(super) fn new(mut recorded: Guarded<Recorded>) -> Result<Guarded<Self>> {
         let gpu = recorded.gpu().clone();
-        let _mapped = Holdings::keep_mapped([recorded.resources.get().replays.holdings()])?;
-        let exec = gpu.with_reclaim(0, || recorded.graph().instantiate())?;
+        let holdings = recorded.resources.get().replays.holdings();
+        let mappings = Holdings::hold_mappings([holdings], IfAsleep::KeepAsleep)?;
+        let exec = mappings.explain(gpu.with_reclaim(0, || recorded.graph().instantiate()))?;
         Ok(gpu.guard(Self { exec, recorded, is_changed: false, is_embedded: false }))
     }
 
@@ -67,7 +69,9 @@ impl Executable {
     pub(super) fn upload(&mut self, stream: &Stream) -> Result<()> {
         let holdings = self.recorded.resources.get().replays.holdings();
         // The first replay after the wake does the set-up instead.
-        let Ok(_mapped) = Holdings::keep_mapped([holdings]) else { return Ok(()) };
+        let Ok(_mappings) = Holdings::hold_mappings([holdings], IfAsleep::Refuse) else {
+            return Ok(());
+        };
         stream.gpu().with_reclaim(0, || self.exec.upload(stream.queue().raw()))
     }
 
@@ -98,9 +102,13 @@ impl Executable {
             ));
         }
         self.recorded.resources.wait()?;
-        let mapped = Holdings::keep_mapped([recorded.resources.get().replays.holdings()])?;
-        self.recorded.gpu().with_relaxed_capture(|| self.exec.update(recorded.graph()))?;
-        drop(mapped);
+        let both =
+            [&mut self.recorded, &mut recorded].map(|it| it.resources.get().replays.holdings());
+        let mappings = Holdings::hold_mappings(both, IfAsleep::KeepAsleep)?;
+        mappings.explain(
+            self.recorded.gpu().with_relaxed_capture(|| self.exec.update(recorded.graph())),
+        )?;
+        drop(mappings);
         (self.recorded, self.is_embedded) = (recorded, false);
         Ok(())
     }

@@ -62,8 +62,8 @@ impl Graph {
         Self::builder(device).capture(record)
     }
 
-    /// Queues the set-up that the first replay would otherwise do. It does nothing if another
-    /// thread has put the graph's memory to sleep.
+    /// Queues the set-up that the first replay would otherwise do. It does nothing while some of
+    /// the graph's memory is asleep.
     pub fn upload(&mut self, stream: &Stream) -> Result<()> {
         self.check_stream(stream)?;
         stream.queue().check_runs()?;

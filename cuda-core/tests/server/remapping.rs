@@ -24,14 +24,17 @@ const LOOKUPS: [&str; 4] = [
     "cuGraphUpload",
 ];
 
-/// Fails if one of those came while memory was unmapped. A grant ends each mapping.
-#[track_caller]
-fn assert_looked_up_only_mapped_memory(server: &Server) {
+/// The calls of one change, from its first unmap to its last grant.
+fn remapping(server: &Server) -> Vec<&'static str> {
     let calls = server.rig.calls().names();
     let unmapped = calls.iter().position(|&call| call == "cuMemUnmap").expect("it was unmapped");
     let mapped = calls.iter().rposition(|&call| call == "cuMemSetAccess").expect("it was mapped");
-    let between = &calls[unmapped..mapped];
-    assert!(!between.iter().any(|call| LOOKUPS.contains(call)), "{between:?}");
+    calls[unmapped..mapped].to_vec()
+}
+
+#[track_caller]
+fn assert_no_lookup(calls: &[&str]) {
+    assert!(!calls.iter().any(|call| LOOKUPS.contains(call)), "{calls:?}");
 }
 
 fn nap(arena: &Arena) -> Result<()> {
@@ -47,7 +50,7 @@ enum Ending {
 }
 
 #[rstest]
-fn a_capture_that_ends_during_a_sleep_is_made_from_mapped_memory_or_refused(
+fn the_end_of_a_capture_does_not_overlap_the_mapping_of_a_sleep_or_wake(
     #[values(Ending::Capture, Ending::Update, Ending::Body)] ending: Ending,
 ) -> Result<()> {
     let server = Server::start()?;
@@ -84,7 +87,12 @@ fn a_capture_that_ends_during_a_sleep_is_made_from_mapped_memory_or_refused(
         });
 
         slept?;
-        assert_looked_up_only_mapped_memory(&server);
+        // A capture may end between the sleep and the wake.
+        let calls = remapping(&server);
+        let (falling, waking) =
+            calls.split_at(calls.iter().position(|&it| it == "cuMemMap").unwrap());
+        assert_no_lookup(&falling[..falling.iter().rposition(|&it| it == "cuMemRelease").unwrap()]);
+        assert_no_lookup(waking);
         if let Some(mut graph) = unless_asleep(graph)? {
             graph.replay(&stream)?;
             assert_eq!(sole_value(&stream.download(&target)?), 7);
@@ -137,7 +145,7 @@ fn a_graph_is_not_embedded_or_uploaded_while_its_virtual_buffer_is_unmapped(
         );
 
         changed?;
-        assert_looked_up_only_mapped_memory(&server);
+        assert_no_lookup(&remapping(&server));
         let may_be_refused = lookup == Lookup::Embed && change != Change::Decommit;
         assert!(unless_asleep(looked_up)?.is_some() || may_be_refused);
         words.commit(..)?;
@@ -147,16 +155,32 @@ fn a_graph_is_not_embedded_or_uploaded_while_its_virtual_buffer_is_unmapped(
     })
 }
 
-#[test]
-fn a_capture_may_put_its_own_memory_to_sleep() -> Result<()> {
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Node {
+    Kernel,
+    Copy,
+}
+
+/// The driver knows nothing of a kernel's buffers, but may refuse a copy between unmapped addresses.
+#[rstest]
+fn a_capture_whose_memory_has_fallen_asleep_works_after_the_wake(
+    #[values(Node::Kernel, Node::Copy)] node: Node,
+) -> Result<()> {
     let server = Server::start()?;
     let (arena, [stream]) = (server.arena()?, server.streams());
-    let mut count = filled(&arena, &stream, LEN, 1)?;
-    let mut graph = Graph::capture(&server.device, |it| {
-        server.kernels.add_constant(it, &mut count, 1)?;
-        arena.sleep(SleepContents::Save)
-    })?;
+    let (mut count, two) = (filled(&arena, &stream, LEN, 1)?, filled(&arena, &stream, LEN, 2)?);
+    let graph = Graph::capture(&server.device, |it| {
+        match node {
+            Node::Kernel => server.kernels.add_constant(it, &mut count, 1)?,
+            Node::Copy => it.copy(&two, &mut count)?,
+        }
+        thread::scope(|scope| scope.spawn(|| arena.sleep(SleepContents::Save)).join().unwrap())
+    });
     arena.wake()?;
+    let Some(mut graph) = unless_asleep(graph)? else {
+        assert_eq!(node, Node::Copy);
+        return Ok(());
+    };
     graph.replay(&stream)?;
     assert_eq!(sole_value(&stream.download(&count)?), 2);
     Ok(())

@@ -15,6 +15,9 @@ pub(super) fn asleep() -> Error {
 impl ArenaState {
     fn set_phase(&mut self, core: &Core, phase: Phase) {
         self.phase = phase;
+        if phase == Phase::Asleep {
+            core.gate.settle();
+        }
         for heaps in self.borrowers.iter() {
             heaps.with(core.slot, |heap| heap.is_asleep = phase != Phase::Awake);
         }
@@ -91,6 +94,7 @@ impl Core {
         if !self.begin_change(Phase::Asleep)? {
             return Ok(());
         }
+        self.gate.unsettle();
         let Err(error) = self.wake_up() else { return Ok(()) };
         let mut state = self.lock();
         state.set_phase(self, Phase::Asleep);

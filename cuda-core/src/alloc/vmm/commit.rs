@@ -142,7 +142,9 @@ impl<T: Pod> VirtualBuffer<T> {
             let space = &mut *backing.space();
             let replaced =
                 space.run.mapped.replace(&space.addresses, first, memories, &backing.grants);
-            self.gate.open();
+            if !matches!(replaced, Err(ReplaceError::CutShort(_))) {
+                self.gate.open();
+            }
             match replaced {
                 Ok(()) => Ok(()),
                 Err(ReplaceError::Unchanged(error)) => Err(error),

@@ -86,7 +86,10 @@ impl Pages {
         }
         let outcome = self.gate.close_and_wait().and_then(|()| self.unmap_all(keep));
         match outcome {
-            Ok(()) => self.stock.lock().phase = Phase::Asleep,
+            Ok(()) => {
+                self.gate.settle();
+                self.stock.lock().phase = Phase::Asleep;
+            }
             // If waking fails too, the pool stays asleep, and a later wake completes the job.
             Err(_) => _ = self.wake_up(),
         }
@@ -106,11 +109,13 @@ impl Pages {
 
     /// Ends the change, awake or asleep.
     fn wake_up(self: &Arc<Self>) -> Result<()> {
+        self.gate.unsettle();
         let sleepers = std::mem::take(&mut self.stock.lock().sleepers);
         let buffers = Vec::from_iter(sleepers.buffers.iter().filter_map(Weak::upgrade));
         if let Err(error) = restore(&self.staging, &sleepers.backup, &buffers) {
             // What it took meanwhile goes back to the device.
             _ = self.clone().release_idle();
+            self.gate.settle();
             let mut stock = self.stock.lock();
             (stock.sleepers, stock.phase) = (sleepers, Phase::Asleep);
             return Err(error);

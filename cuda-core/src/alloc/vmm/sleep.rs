@@ -141,6 +141,7 @@ impl<T: Pod> VirtualBuffer<T> {
             self.backing.fall_asleep().map(|()| backup)
         });
         (self.backup, self.exported) = (Some(saved.inspect_err(|_| self.reopen())?), false);
+        self.gate.settle();
         Ok(())
     }
 
@@ -159,7 +160,9 @@ impl<T: Pod> VirtualBuffer<T> {
         let _pass = self.enter_pool()?;
         let Some(backup) = &self.backup else { return Ok(()) };
         let _span = slow_path!("wake", holder = HOLDER);
-        restore(self.staging(), backup, std::slice::from_ref(&self.backing))?;
+        self.gate.unsettle();
+        restore(self.staging(), backup, std::slice::from_ref(&self.backing))
+            .inspect_err(|_| self.gate.settle())?;
         self.reopen();
         self.backup.take().into_iter().for_each(Backup::release);
         Ok(())

@@ -8,7 +8,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::groups::MemberId;
 use super::{ASLEEP, Access, Resource, Tracker, Use};
 use crate::base::{Backoff, Epoch, Error, Result};
-use crate::context::{Pass, StreamId};
+use crate::context::{IfAsleep, Pass, StreamId};
 
 /// A graph's share in one resource. Drop it only after the graph's last replay has finished.
 pub(super) struct Hold {
@@ -98,10 +98,23 @@ impl Users {
     }
 }
 
+/// Keeps a graph's memory from being mapped or unmapped while the driver looks up its nodes' addresses.
+pub(crate) struct Mappings(Vec<Pass>);
+
+impl Mappings {
+    /// The driver may refuse nodes whose memory is asleep. That is then the error.
+    pub(crate) fn explain<R>(&self, outcome: Result<R>) -> Result<R> {
+        let is_asleep = || self.0.iter().any(|pass| pass.gate().is_closed());
+        outcome.map_err(|error| if is_asleep() { ASLEEP.into() } else { error })
+    }
+}
+
 impl Holdings {
-    /// Keeps the memory mapped while the driver looks up the addresses in a graph's nodes. It fails if
-    /// another thread has begun to put some to sleep, and waits out a commit or a decommit.
-    pub(crate) fn keep_mapped<'a>(all: impl IntoIterator<Item = &'a Self>) -> Result<Vec<Pass>> {
+    /// It fails during a sleep or a wake of the memory, and waits out a commit or a decommit.
+    pub(crate) fn hold_mappings<'a>(
+        all: impl IntoIterator<Item = &'a Self>,
+        if_asleep: IfAsleep,
+    ) -> Result<Mappings> {
         let mut gates = FxHashMap::default();
         for Hold { tracker, .. } in all.into_iter().flat_map(|holdings| &holdings.holds) {
             let tracked = tracker.state.lock();
@@ -114,11 +127,14 @@ impl Holdings {
         let mut backoff = Backoff::default();
         loop {
             // No pass is kept during a pause, since whoever closed this gate may be waiting for one.
-            let owner =
-                match gates.values().map(|(gate, owner)| gate.hold().ok_or(*owner)).collect() {
-                    Ok(passes) => return Ok(passes),
-                    Err(owner) => owner.ok_or(ASLEEP)?,
-                };
+            let owner = match gates
+                .values()
+                .map(|(gate, owner)| gate.hold(if_asleep).ok_or(*owner))
+                .collect()
+            {
+                Ok(passes) => return Ok(Mappings(passes)),
+                Err(owner) => owner.ok_or(ASLEEP)?,
+            };
             if let Some(bar) = owner.state.lock().bar {
                 return Err(bar.into());
             }

@@ -13,6 +13,7 @@ mod replays;
 mod requests;
 #[path = "../../examples/soak/serving/mod.rs"]
 mod serving;
+mod shared_capture;
 mod sleep;
 mod support;
 mod waiting;

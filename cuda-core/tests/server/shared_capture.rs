@@ -1,0 +1,117 @@
+//! Many threads record into one capture, which ends while they are at it.
+//!
+//! A seed fixes each thread's choices, but not how the threads interleave. The driver's own races
+//! show only on a GPU.
+
+use std::panic::resume_unwind;
+use std::sync::{Mutex, mpsc};
+use std::thread;
+
+use cuda_core::{Buffer, ErrorKind, Event, Graph, GraphPool, Result, Stream, Version};
+use fastrand::Rng;
+use rstest::rstest;
+
+use crate::support::{LEN, Server, filled, sole_value, unless_asleep};
+
+const THREADS: usize = 4;
+const CAPTURES: usize = 40;
+const STEPS: usize = 24;
+
+/// A capture can have one or the other.
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Shape {
+    Branches,
+    Conditionals,
+}
+
+struct Shared<'s> {
+    server: &'s Server,
+    shape: Shape,
+    pool: GraphPool,
+    is_set: Buffer<u32>,
+    /// Not part of any capture.
+    outside: Stream,
+    /// Recorded in a capture, for any thread to take.
+    events: Mutex<Vec<Event>>,
+}
+
+impl Shared<'_> {
+    /// Returns how much it has added to the words.
+    fn step(&self, stream: &mut Stream, words: &mut Buffer<u32>, random: &mut Rng) -> Result<u32> {
+        let add_one = |it: &Stream, words: &mut _| self.server.kernels.add_constant(it, words, 1);
+        let take_event = || self.events.lock().unwrap().pop();
+        match (random.u8(..10), self.shape) {
+            (0, _) => return add_one(stream, words).map(|()| 1),
+            (1, Shape::Conditionals) => {
+                return stream.when(&self.is_set, |body| add_one(body, words)).map(|()| 1);
+            }
+            (1, Shape::Branches) => *stream = stream.fork()?,
+            (2, _) => self.pool.trim().map(drop)?,
+            (3..6, _) => stream.record_event().map(|it| self.events.lock().unwrap().push(it))?,
+            (6, _) => take_event().map_or(Ok(()), |event| stream.wait_event(&event))?,
+            (7, _) => take_event().map_or(Ok(()), |mut event| event.record(&self.outside))?,
+            (8, _) => drop(take_event()),
+            _ => self.pool.sleep().and_then(|()| self.pool.wake())?,
+        }
+        Ok(0)
+    }
+
+    /// Returns whether there was a graph to check.
+    fn capture_and_replay(&self, seeds: &mut Rng) -> Result<bool> {
+        let device = &self.server.device;
+        let buffers = (0..THREADS).map(|_| filled(device, &self.outside, LEN, 0));
+        let mut buffers = buffers.collect::<Result<Vec<_>>>()?;
+        let (stepped, steps) = mpsc::channel();
+        let work = |mut stream, words: &mut _, mut random| {
+            (0..STEPS).try_fold(0, |sum, _| {
+                let added = self.step(&mut stream, words, &mut random);
+                stepped.send(()).unwrap();
+                match added {
+                    // Either the capture is open and the pool must not sleep, or it has ended.
+                    Err(error) if error.kind() == ErrorKind::Capture => Ok(sum),
+                    added => added.map(|added| sum + added),
+                }
+            })
+        };
+        let (graph, sums) = thread::scope(|scope| {
+            let mut threads = Vec::new();
+            let graph = Graph::builder(device).pool(&self.pool).capture(|it| {
+                for words in &mut buffers {
+                    let (stream, random) = (it.clone(), seeds.fork());
+                    threads.push(scope.spawn(move || work(stream, words, random)));
+                }
+                let mut steps = steps.iter().take(seeds.usize(..THREADS * STEPS / 2));
+                steps.try_for_each(|()| it.zeros::<u32>(LEN).map(drop))
+            });
+            let join =
+                |it: thread::ScopedJoinHandle<_>| it.join().unwrap_or_else(|it| resume_unwind(it));
+            (graph, threads.into_iter().map(join).collect::<Result<Vec<u32>>>())
+        });
+
+        // The pool may sleep as soon as the recording has stopped, before the graph is built.
+        let (sums, Some(mut graph)) = (sums?, unless_asleep(graph)?) else { return Ok(false) };
+        graph.replay(&self.outside)?;
+        for (words, sum) in buffers.iter().zip(sums) {
+            assert_eq!(sole_value(&self.outside.download(words)?), sum);
+        }
+        Ok(true)
+    }
+}
+
+#[rstest]
+fn a_graph_has_just_the_operations_that_succeeded(
+    #[values(Shape::Branches, Shape::Conditionals)] shape: Shape,
+) -> Result<()> {
+    let (server, mut seeds) = (Server::start()?, Rng::with_seed(1));
+    if shape == Shape::Conditionals && server.device.driver().version() < Version::new(12, 3) {
+        return Ok(());
+    }
+    let ([outside], device) = (server.streams(), &server.device);
+    let (pool, is_set) = (GraphPool::builder(device).build()?, filled(device, &outside, 1, 1)?);
+    let shared = Shared { server: &server, shape, pool, is_set, outside, events: Mutex::default() };
+    let mut checked = 0;
+    while checked < CAPTURES {
+        checked += usize::from(shared.capture_and_replay(&mut seeds)?);
+    }
+    Ok(())
+}

@@ -181,7 +181,7 @@ fn check_unforked(capture: &Capture) -> Result<()> {
 
 /// Ends the driver's capture of a body, puts `node` after it, and begins another.
 fn cut(root: &Stream, body: &Capture, node: Node) -> Result<()> {
-    let restarted = root.queue().raw().end_capture().map_err(Error::from).and_then(|work| {
+    let restarted = body.events.end_capture(root.queue().raw()).and_then(|work| {
         Nodes::of(body).lock().steps.extend([Step::Work(work), Step::Conditional(node)]);
         begin_capture(root)
     });

@@ -76,10 +76,9 @@ impl Session {
         let (mut streams, root) = (self.capture.seal(), self.root.queue());
         Captured::of(&self.capture).wait_for_bodies();
         let joined = streams.iter().try_for_each(|branch| root.follow(branch.queue()));
-        // A stream that is left capturing would block every later wait on the device.
-        let graph = root.raw().end_capture().inspect_err(|_| _ = root.raw().end_capture());
+        let graph = self.capture.events.end_capture(root.raw());
         streams.push(self.root.clone());
-        (streams, joined, graph.map_err(Error::from))
+        (streams, joined, graph)
     }
 
     fn end(&mut self) -> Result<Guarded<Recorded>> {

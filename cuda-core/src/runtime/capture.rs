@@ -9,6 +9,7 @@ use cuda_driver::StreamPriority;
 use rustc_hash::FxHashMap;
 
 use super::Stream;
+use super::captured_events::CapturedEvents;
 use crate::base::{Backoff, Error, ErrorKind, Mutex, Rank, Result, Slot, ThreadKey, warn};
 use crate::context::{CaptureFlag, Gate, Pass, Role};
 
@@ -38,6 +39,7 @@ pub(crate) struct Capture {
     outer_node: OnceLock<&'static str>,
     forks: Mutex<Vec<Stream>>,
     kept: Mutex<Kept>,
+    pub(crate) events: CapturedEvents,
     /// What its operations have used.
     pub(crate) used: Slot,
     /// Where its temporaries come from.
@@ -78,6 +80,7 @@ impl Capture {
             nodes: Slot::default(),
             forks: Mutex::new(Rank::Capture, Vec::new()),
             kept: Mutex::new(Rank::Capture, Kept::default()),
+            events: CapturedEvents::default(),
             used: Slot::default(),
             temporaries: Slot::default(),
         })

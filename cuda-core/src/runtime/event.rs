@@ -7,9 +7,10 @@ use std::time::Duration;
 
 use cuda_driver::EventFlags;
 
+use super::captured_events::SharedEvent;
 use super::{Capture, Device, Stream};
 use crate::base::{Epoch, Error, ErrorKind, Result, close};
-use crate::context::{Guarded, Teardown, Timeline};
+use crate::context::{Teardown, Timeline};
 
 /// A marker in a stream, to wait for or to time. It counts as finished until it is recorded.
 ///
@@ -27,10 +28,10 @@ use crate::context::{Guarded, Teardown, Timeline};
 #[derive(Debug)]
 pub struct Event {
     /// Graphs that record it keep it too.
-    raw: Arc<Guarded<cuda_driver::Event>>,
+    raw: SharedEvent,
     timed: bool,
     /// What a capture's branches wait for in place of a timed event, which is a node there.
-    for_branches: Option<Guarded<cuda_driver::Event>>,
+    for_branches: Option<SharedEvent>,
     /// The capture in which it was last recorded. Outside that, it marks nothing unless it is timed.
     capture: Option<Arc<Capture>>,
     /// The work that it marks, so that a wait for it shows how far that stream has got.
@@ -96,7 +97,10 @@ impl Event {
         let epoch = stream.timeline().end_epoch();
         match stream.capture() {
             Some(capture) if self.timed => self.record_in_replays(capture, stream)?,
-            _ => self.raw.record(stream.queue().raw())?,
+            capture => {
+                capture.inspect(|capture| capture.events.add(&self.raw));
+                self.leave_capture(|| self.raw.record(stream.queue().raw()))?;
+            }
         }
         self.marked = Some((Arc::downgrade(stream.timeline()), epoch));
         self.capture = stream.capture().cloned();
@@ -106,13 +110,23 @@ impl Event {
     fn record_in_replays(&mut self, capture: &Capture, stream: &Stream) -> Result<()> {
         capture.admit_outer_node("a timed event")?;
         let mark = cuda_driver::Event::create(self.device.context(), EventFlags::DISABLE_TIMING)?;
+        let mark = Arc::new(self.device.gpu().guard(mark));
+        capture.events.add(&mark);
         capture.keep(&self.raw);
         *self.is_exposed.get_mut() = true;
         // SAFETY: the graph keeps the event.
-        unsafe { self.raw.record_external(stream.queue().raw())? };
+        self.leave_capture(|| unsafe { self.raw.record_external(stream.queue().raw()) })?;
         mark.record(stream.queue().raw())?;
-        self.for_branches = Some(self.device.gpu().guard(mark));
+        self.for_branches = Some(mark);
         Ok(())
+    }
+
+    /// Runs a call that records the event, which takes it out of the capture that it was last in.
+    fn leave_capture<R>(&self, record: impl FnOnce() -> R) -> R {
+        match &self.capture {
+            Some(last) => last.events.apart_from_end(record),
+            None => record(),
+        }
     }
 
     /// Whether the marked work has finished.
@@ -188,7 +202,12 @@ impl Stream {
         let raw = match (self.capture(), &event.capture) {
             (None, _) => event.runnable()?,
             (Some(ours), Some(theirs)) if Arc::ptr_eq(ours, theirs) => {
-                event.for_branches.as_ref().unwrap_or(&event.raw)
+                let captured = event.for_branches.as_ref().unwrap_or(&event.raw);
+                if !ours.events.has(captured) {
+                    // It is from before a conditional node, which all of the body's later work follows.
+                    return Ok(());
+                }
+                captured
             }
             (Some(_), _) => return Err(crosses_capture()),
         };

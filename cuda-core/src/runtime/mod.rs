@@ -1,6 +1,7 @@
 //! Devices, streams and events.
 
 mod capture;
+mod captured_events;
 mod completion;
 mod device;
 mod diagnosis;

@@ -101,6 +101,26 @@ fn a_temporary_that_is_dropped_in_a_loop_is_whole_on_every_turn(
 }
 
 #[rstest]
+fn a_body_waits_for_an_event_from_before_a_nested_conditional(rig: Rig) -> Result<()> {
+    require!(has_cuda(&rig, 3), "needs CUDA 12.3");
+    let (stream, kernels) = set_up(&rig)?;
+    let (word, mut sum) = (stream.upload(&[1u32])?, stream.zeros::<u32>(LEN)?);
+    let mut graph = Graph::capture(stream.device(), |capture| {
+        capture.when(&word, |body| {
+            kernels.add_constant(body, &mut sum, 1)?;
+            let event = body.record_event()?;
+            body.when(&word, |inner| kernels.add_constant(inner, &mut sum, 10))?;
+            let branch = body.fork()?;
+            branch.wait_event(&event)?;
+            kernels.add_constant(&branch, &mut sum, 100)
+        })
+    })?;
+    graph.replay(&stream)?;
+    assert_eq!(stream.download(&sum)?, [111; LEN]);
+    Ok(())
+}
+
+#[rstest]
 fn a_body_reuses_its_own_temporaries(rig: Rig) -> Result<()> {
     require!(has_cuda(&rig, 3), "needs CUDA 12.3");
     let (stream, _) = set_up(&rig)?;

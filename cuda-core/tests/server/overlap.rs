@@ -21,15 +21,17 @@ pub(crate) struct Breakpoint(Mutex<Option<Armed>>);
 
 struct Armed {
     thread: ThreadId,
+    /// The only call that counts, if it is not every one.
+    only: Option<&'static str>,
     calls_to_pass: usize,
     reached: Sender<()>,
     rival_ended: Receiver<()>,
 }
 
 impl Breakpoint {
-    fn pause_if_due(&self) {
+    fn pause_if_due(&self, call: &str) {
         let due = self.0.lock().unwrap().take_if(|armed| {
-            if armed.thread != thread::current().id() {
+            if armed.thread != thread::current().id() || armed.only.is_some_and(|it| it != call) {
                 return false;
             }
             armed.calls_to_pass.checked_sub(1).map(|left| armed.calls_to_pass = left).is_none()
@@ -47,7 +49,7 @@ unsafe impl Interceptor for Breakpoint {
         // These only set the thread up for the call that follows.
         let name = symbol.base_name();
         if !name.ends_with("Current") && name != "cuThreadExchangeStreamCaptureMode" {
-            self.pause_if_due();
+            self.pause_if_due(name);
         }
         next()
     }
@@ -57,6 +59,7 @@ unsafe impl Interceptor for Breakpoint {
 pub(crate) struct Overlap<'a> {
     breakpoint: &'a Breakpoint,
     pauses_first: bool,
+    only: Option<&'static str>,
     call: usize,
     was_reached: bool,
 }
@@ -83,7 +86,7 @@ impl Overlap<'_> {
         let ((reached, start), (running, rival_ended)) = (mpsc::channel(), mpsc::channel());
         let (thread, calls_to_pass) = (thread::current().id(), self.call);
         *self.breakpoint.0.lock().unwrap() =
-            Some(Armed { thread, calls_to_pass, reached, rival_ended });
+            Some(Armed { thread, only: self.only, calls_to_pass, reached, rival_ended });
         thread::scope(|scope| {
             let rival = scope.spawn(move || {
                 let _running = running;
@@ -98,6 +101,20 @@ impl Overlap<'_> {
     }
 }
 
+/// Runs `rival` while `paused` is in a call of `name`, having made `call` of those before.
+pub(crate) fn during<A, B: Send>(
+    server: &Server,
+    (name, call): (&'static str, usize),
+    paused: impl FnOnce() -> A,
+    rival: impl FnOnce() -> B + Send,
+) -> (A, B) {
+    let (breakpoint, only) = (&server.breakpoint, Some(name));
+    let mut overlap = Overlap { breakpoint, pauses_first: true, only, call, was_reached: false };
+    let outcomes = overlap.interrupt(paused, rival);
+    assert!(overlap.was_reached, "there was no call {call} of {name}");
+    outcomes
+}
+
 /// Runs `scenario` once for each driver call of each of the two operations that it overlaps, and
 /// once for each order with no overlap.
 pub(crate) fn for_each_overlap(
@@ -109,7 +126,8 @@ pub(crate) fn for_each_overlap(
         for call in 0.. {
             println!("pausing operation {} at its call {call}", if pauses_first { 1 } else { 2 });
             let breakpoint = &server.breakpoint;
-            let mut overlap = Overlap { breakpoint, pauses_first, call, was_reached: false };
+            let mut overlap =
+                Overlap { breakpoint, pauses_first, only: None, call, was_reached: false };
             scenario(&mut overlap)?;
             if !overlap.was_reached {
                 break;

@@ -7,10 +7,13 @@ use std::panic::resume_unwind;
 use std::sync::{Mutex, mpsc};
 use std::thread;
 
-use cuda_core::{Buffer, ErrorKind, Event, Graph, GraphPool, Result, Stream, Version};
+use cuda_core::{
+    Buffer, ErrorKind, Event, Graph, GraphPool, MemoryResource, Result, Stream, Version,
+};
 use fastrand::Rng;
 use rstest::rstest;
 
+use crate::overlap::during;
 use crate::support::{LEN, Server, filled, sole_value, unless_asleep};
 
 const THREADS: usize = 4;
@@ -29,6 +32,7 @@ struct Shared<'s> {
     shape: Shape,
     pool: GraphPool,
     is_set: Buffer<u32>,
+    child: Mutex<Graph>,
     /// Not part of any capture.
     outside: Stream,
     /// Recorded in a capture, for any thread to take.
@@ -40,7 +44,7 @@ impl Shared<'_> {
     fn step(&self, stream: &mut Stream, words: &mut Buffer<u32>, random: &mut Rng) -> Result<u32> {
         let add_one = |it: &Stream, words: &mut _| self.server.kernels.add_constant(it, words, 1);
         let take_event = || self.events.lock().unwrap().pop();
-        match (random.u8(..10), self.shape) {
+        match (random.u8(..13), self.shape) {
             (0, _) => return add_one(stream, words).map(|()| 1),
             (1, Shape::Conditionals) => {
                 return stream.when(&self.is_set, |body| add_one(body, words)).map(|()| 1);
@@ -51,6 +55,12 @@ impl Shared<'_> {
             (6, _) => take_event().map_or(Ok(()), |event| stream.wait_event(&event))?,
             (7, _) => take_event().map_or(Ok(()), |mut event| event.record(&self.outside))?,
             (8, _) => drop(take_event()),
+            (9, _) => {
+                let mut event = take_event().map_or_else(|| Event::timed(stream.device()), Ok)?;
+                event.record(stream).map(|()| self.events.lock().unwrap().push(event))?;
+            }
+            (10, _) => stream.embed(&mut self.child.lock().unwrap())?,
+            (11, _) => stream.copy(&*words, &mut stream.device().alloc(stream, LEN)?)?,
             _ => self.pool.sleep().and_then(|()| self.pool.wake())?,
         }
         Ok(0)
@@ -108,10 +118,77 @@ fn a_graph_has_just_the_operations_that_succeeded(
     }
     let ([outside], device) = (server.streams(), &server.device);
     let (pool, is_set) = (GraphPool::builder(device).build()?, filled(device, &outside, 1, 1)?);
-    let shared = Shared { server: &server, shape, pool, is_set, outside, events: Mutex::default() };
+    let mut spare = filled(device, &outside, LEN, 0)?;
+    let child = Mutex::new(Graph::capture(device, |it| it.fill(&mut spare, 1))?);
+    let events = Mutex::default();
+    let shared = Shared { server: &server, shape, pool, is_set, child, outside, events };
     let mut checked = 0;
     while checked < CAPTURES {
         checked += usize::from(shared.capture_and_replay(&mut seeds)?);
     }
+    Ok(())
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Place {
+    Capture,
+    /// It is then a node, and another event stands in for it.
+    CaptureTimed,
+    Body,
+    /// The driver's capture of a body ends at each conditional node inside it.
+    BodyBeforeConditional,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Fate {
+    Dropped,
+    RecordedElsewhere,
+}
+
+/// The driver crashes if those calls overlap.
+#[rstest]
+fn an_event_is_not_destroyed_or_recorded_while_its_capture_ends(
+    #[values(Place::Capture, Place::CaptureTimed, Place::Body, Place::BodyBeforeConditional)]
+    place: Place,
+    #[values(Fate::Dropped, Fate::RecordedElsewhere)] fate: Fate,
+) -> Result<()> {
+    const END: &str = "cuStreamEndCapture";
+    let server = Server::start()?;
+    let ([outside], device) = (server.streams(), &server.device);
+    let is_in_body = matches!(place, Place::Body | Place::BodyBeforeConditional);
+    if is_in_body && device.driver().version() < Version::new(12, 3) {
+        return Ok(());
+    }
+    let (word, (recorded, received)) = (filled(device, &outside, 1, 1)?, mpsc::channel());
+    let record = |it: &Stream| {
+        let make = if place == Place::CaptureTimed { Event::timed } else { Event::new };
+        let mut event = make(device)?;
+        event.record(it)?;
+        recorded.send(event).unwrap();
+        server.rig.calls().clear();
+        if place == Place::BodyBeforeConditional { it.when(&word, |_| Ok(())) } else { Ok(()) }
+    };
+    let earlier_ends = usize::from(place == Place::BodyBeforeConditional);
+
+    let (graph, met_its_fate) = during(
+        &server,
+        (END, earlier_ends),
+        || {
+            Graph::capture(
+                device,
+                |it| if is_in_body { it.when(&word, record) } else { record(it) },
+            )
+        },
+        move || {
+            let mut event: Event = received.recv().unwrap();
+            if fate == Fate::Dropped { Ok(()) } else { event.record(&outside) }
+        },
+    );
+
+    graph.and(met_its_fate)?;
+    let calls = server.rig.calls().names();
+    let before_the_end = calls.split(|&call| call == END).take(earlier_ends + 1).flatten();
+    assert_eq!(before_the_end.filter(|call| call.starts_with("cuEvent")).count(), 0, "{calls:?}");
+    assert!(calls.contains(&"cuEventDestroy"), "{calls:?}");
     Ok(())
 }

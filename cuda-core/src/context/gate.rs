@@ -165,6 +165,11 @@ impl<P: Progress> Gate<P> {
 
     /// Call before a wake. It blocks until no other thread keeps the memory asleep.
     pub(crate) fn unsettle(&self) {
+        self.seal();
+    }
+
+    /// Refuses new passes, and blocks until no other thread has one. It may be closed already.
+    pub(crate) fn seal(&self) {
         self.0.lock().position = Position::Closed;
         Backoff::until(|| !self.is_entered_by_another_thread());
     }

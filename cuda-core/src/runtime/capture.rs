@@ -227,9 +227,7 @@ impl Capture {
 
     /// Refuses further operations, waits for those in progress, and returns the branches.
     pub(crate) fn seal(&self) -> Vec<Stream> {
-        if !self.gate.is_closed() {
-            self.gate.close();
-        }
+        self.gate.seal();
         std::mem::take(&mut self.forks.lock())
     }
 

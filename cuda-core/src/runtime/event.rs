@@ -93,6 +93,7 @@ impl Event {
         if *stream.device() != self.device {
             return Err(Error::invalid("an event is recorded on a stream of its own device"));
         }
+        stream.gpu().check_not_in_callback()?;
         let _operation = stream.begin()?;
         let epoch = stream.timeline().end_epoch();
         match stream.capture() {
@@ -124,8 +125,8 @@ impl Event {
     /// Runs a call that records the event, which takes it out of the capture that it was last in.
     fn leave_capture<R>(&self, record: impl FnOnce() -> R) -> R {
         match &self.capture {
-            Some(last) => last.events.apart_from_end(record),
-            None => record(),
+            Some(last) if !last.has_ended() => last.events.apart_from_end(record),
+            _ => record(),
         }
     }
 
@@ -198,6 +199,7 @@ impl Stream {
 
     /// Makes later work wait for what `event` marks now. The host does not wait.
     pub fn wait_event(&self, event: &Event) -> Result<()> {
+        self.gpu().check_not_in_callback()?;
         let _operation = self.begin()?;
         let raw = match (self.capture(), &event.capture) {
             (None, _) => event.runnable()?,

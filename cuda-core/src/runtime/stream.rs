@@ -118,7 +118,8 @@ impl Device {
     ///
     /// # Safety
     /// `raw` is a default stream, or a stream that lives as long as `owner`. No capture of it
-    /// begins while another thread is in a call of this crate that involves it.
+    /// begins while another thread is in a call of this crate that involves it. Once it has freed
+    /// memory, allocations and trims on other streams do, since they may wait for that memory.
     pub unsafe fn adopt_stream(
         &self,
         raw: cuda_driver::sys::CUstream,

@@ -35,7 +35,7 @@ struct Shared<'s> {
     child: Mutex<Graph>,
     /// Not part of any capture.
     outside: Stream,
-    /// Recorded in a capture, for any thread to take.
+    /// For any thread to take.
     events: Mutex<Vec<Event>>,
 }
 
@@ -44,6 +44,10 @@ impl Shared<'_> {
     fn step(&self, stream: &mut Stream, words: &mut Buffer<u32>, random: &mut Rng) -> Result<u32> {
         let add_one = |it: &Stream, words: &mut _| self.server.kernels.add_constant(it, words, 1);
         let take_event = || self.events.lock().unwrap().pop();
+        let record_on = |it: &Stream| {
+            let mut event = take_event().map_or_else(|| Event::timed(it.device()), Ok)?;
+            event.record(it).map(|()| self.events.lock().unwrap().push(event))
+        };
         match (random.u8(..13), self.shape) {
             (0, _) => return add_one(stream, words).map(|()| 1),
             (1, Shape::Conditionals) => {
@@ -53,12 +57,9 @@ impl Shared<'_> {
             (2, _) => self.pool.trim().map(drop)?,
             (3..6, _) => stream.record_event().map(|it| self.events.lock().unwrap().push(it))?,
             (6, _) => take_event().map_or(Ok(()), |event| stream.wait_event(&event))?,
-            (7, _) => take_event().map_or(Ok(()), |mut event| event.record(&self.outside))?,
+            (7, _) => record_on(&self.outside)?,
             (8, _) => drop(take_event()),
-            (9, _) => {
-                let mut event = take_event().map_or_else(|| Event::timed(stream.device()), Ok)?;
-                event.record(stream).map(|()| self.events.lock().unwrap().push(event))?;
-            }
+            (9, _) => record_on(stream)?,
             (10, _) => stream.embed(&mut self.child.lock().unwrap())?,
             (11, _) => stream.copy(&*words, &mut stream.device().alloc(stream, LEN)?)?,
             _ => self.pool.sleep().and_then(|()| self.pool.wake())?,
@@ -77,7 +78,7 @@ impl Shared<'_> {
                 let added = self.step(&mut stream, words, &mut random);
                 stepped.send(()).unwrap();
                 match added {
-                    // Either the capture is open and the pool must not sleep, or it has ended.
+                    // The capture has ended, or it refuses a sleep or another capture's event.
                     Err(error) if error.kind() == ErrorKind::Capture => Ok(sum),
                     added => added.map(|added| sum + added),
                 }

@@ -18,7 +18,7 @@ impl SharedStream {
     /// Shares a stream of cudarc's, which is kept for as long as anything here needs it.
     ///
     /// While cudarc is capturing it, this crate refuses work on it. Begin such a capture only while
-    /// no other thread is using the stream.
+    /// no other thread is using the stream, or allocating or trimming where it has freed memory.
     ///
     /// It may be the per-thread default stream, as a candle device's is: see
     /// [`Device::adopt_stream`].

@@ -129,8 +129,9 @@ impl Stream {
     ///   on one that has waited for it.
     /// - The modules and memory that the recorded work names outlive every use of the [`Graph`], and
     ///   of each [`GraphExec`] made from it, other than dropping them.
-    /// - While the capture is being ended, no other thread records an event on its streams, or records
-    ///   or drops one that it has captured. The driver crashes if one does.
+    /// - While the capture is being ended, no other thread records an event on its streams, or drops
+    ///   one that it has captured. Nor does one record such an event again while the capture is being
+    ///   ended or ruined. The driver crashes if one does.
     pub unsafe fn begin_capture(&self, mode: CaptureMode) -> Result<()> {
         // SAFETY: the stream is live.
         unsafe { call_on!(self, cuStreamBeginCapture_v2(self.as_raw(), mode.as_raw())) }

@@ -1,7 +1,8 @@
 //! The user's events that a capture has recorded.
 //!
-//! The driver links each to its capture, and unlinks them without a lock as that ends. It crashes if
-//! another thread records or destroys one meanwhile.
+//! The driver links each to its capture, and unlinks them without a lock as that ends or is ruined. It
+//! crashes if another thread records or destroys one meanwhile. Any library's wait for the device
+//! ruins a capture, so a lock of ours is only the last resort.
 
 use std::sync::Arc;
 

@@ -27,7 +27,8 @@ use crate::context::{Teardown, Timeline};
 /// ```
 #[derive(Debug)]
 pub struct Event {
-    /// Graphs that record it keep it too.
+    /// Graphs that record it keep it too. It is replaced, rather than recorded again, while an open
+    /// capture has it.
     raw: SharedEvent,
     timed: bool,
     /// What a capture's branches wait for in place of a timed event, which is a node there.
@@ -96,11 +97,15 @@ impl Event {
         stream.gpu().check_not_in_callback()?;
         let _operation = stream.begin()?;
         let epoch = stream.timeline().end_epoch();
-        match stream.capture() {
-            Some(capture) if self.timed => self.record_in_replays(capture, stream)?,
-            capture => {
+        let linked = self.capture.clone().filter(|last| last.events.has(&self.raw));
+        match (stream.capture(), linked) {
+            (Some(capture), _) if self.timed => self.record_in_replays(capture, stream)?,
+            (_, None) => record_on(stream, &self.raw)?,
+            (_, Some(_)) if !*self.is_exposed.get_mut() => self.raw = record_new(stream)?,
+            // Its handle must stay the same.
+            (capture, Some(last)) => {
                 capture.inspect(|capture| capture.events.add(&self.raw));
-                self.leave_capture(|| self.raw.record(stream.queue().raw()))?;
+                last.events.apart_from_end(|| self.raw.record(stream.queue().raw()))?;
             }
         }
         self.marked = Some((Arc::downgrade(stream.timeline()), epoch));
@@ -110,24 +115,12 @@ impl Event {
 
     fn record_in_replays(&mut self, capture: &Capture, stream: &Stream) -> Result<()> {
         capture.admit_outer_node("a timed event")?;
-        let mark = cuda_driver::Event::create(self.device.context(), EventFlags::DISABLE_TIMING)?;
-        let mark = Arc::new(self.device.gpu().guard(mark));
-        capture.events.add(&mark);
         capture.keep(&self.raw);
         *self.is_exposed.get_mut() = true;
         // SAFETY: the graph keeps the event.
-        self.leave_capture(|| unsafe { self.raw.record_external(stream.queue().raw()) })?;
-        mark.record(stream.queue().raw())?;
-        self.for_branches = Some(mark);
+        unsafe { self.raw.record_external(stream.queue().raw())? };
+        self.for_branches = Some(record_new(stream)?);
         Ok(())
-    }
-
-    /// Runs a call that records the event, which takes it out of the capture that it was last in.
-    fn leave_capture<R>(&self, record: impl FnOnce() -> R) -> R {
-        match &self.capture {
-            Some(last) if !last.has_ended() => last.events.apart_from_end(record),
-            _ => record(),
-        }
     }
 
     /// Whether the marked work has finished.
@@ -215,6 +208,17 @@ impl Stream {
         };
         Ok(self.queue().raw().wait_event(raw)?)
     }
+}
+
+fn record_on(stream: &Stream, event: &SharedEvent) -> Result<()> {
+    stream.capture().inspect(|capture| capture.events.add(event));
+    Ok(event.record(stream.queue().raw())?)
+}
+
+fn record_new(stream: &Stream) -> Result<SharedEvent> {
+    let event = cuda_driver::Event::create(stream.device().context(), EventFlags::DISABLE_TIMING)?;
+    let event = Arc::new(stream.gpu().guard(event));
+    record_on(stream, &event).map(|()| event)
 }
 
 fn crosses_capture() -> Error {

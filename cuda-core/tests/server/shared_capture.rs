@@ -144,6 +144,7 @@ enum Place {
 enum Fate {
     Dropped,
     RecordedElsewhere,
+    RecordedWithItsHandleOut,
 }
 
 /// The driver crashes if those calls overlap.
@@ -151,7 +152,7 @@ enum Fate {
 fn an_event_is_not_destroyed_or_recorded_while_its_capture_ends(
     #[values(Place::Capture, Place::CaptureTimed, Place::Body, Place::BodyBeforeConditional)]
     place: Place,
-    #[values(Fate::Dropped, Fate::RecordedElsewhere)] fate: Fate,
+    #[values(Fate::Dropped, Fate::RecordedElsewhere, Fate::RecordedWithItsHandleOut)] fate: Fate,
 ) -> Result<()> {
     const END: &str = "cuStreamEndCapture";
     let server = Server::start()?;
@@ -182,14 +183,48 @@ fn an_event_is_not_destroyed_or_recorded_while_its_capture_ends(
         },
         move || {
             let mut event: Event = received.recv().unwrap();
-            if fate == Fate::Dropped { Ok(()) } else { event.record(&outside) }
+            let handle = (fate == Fate::RecordedWithItsHandleOut).then(|| event.as_raw());
+            if fate != Fate::Dropped {
+                event.record(&outside)?;
+                event.synchronize()?;
+            }
+            handle.inspect(|&handle| assert_eq!(event.as_raw(), handle));
+            Ok(())
         },
     );
 
     graph.and(met_its_fate)?;
     let calls = server.rig.calls().names();
     let before_the_end = calls.split(|&call| call == END).take(earlier_ends + 1).flatten();
-    assert_eq!(before_the_end.filter(|call| call.starts_with("cuEvent")).count(), 0, "{calls:?}");
+    let count = |name| before_the_end.clone().filter(|&&call| call == name).count();
+    // The rival may make, record and destroy a new event, and record a timed one, which is not linked.
+    let (made, timed) = (count("cuEventCreate"), usize::from(place == Place::CaptureTimed));
+    assert!(count("cuEventRecord") <= made + timed && count("cuEventDestroy") <= made, "{calls:?}");
     assert!(calls.contains(&"cuEventDestroy"), "{calls:?}");
+    Ok(())
+}
+
+/// The driver crashes if it does so just as another library ruins the capture.
+#[test]
+fn the_driver_never_records_an_event_again_while_a_capture_has_it() -> Result<()> {
+    let server = Server::start()?;
+    let ([outside], device) = (server.streams(), &server.device);
+    let (mut words, mut event) = (filled(device, &outside, LEN, 0)?, Event::new(device)?);
+    let mut graph = Graph::capture(device, |it| {
+        let branch = it.fork()?;
+        event.record(it)?;
+        server.kernels.add_constant(it, &mut words, 1)?;
+        server.rig.calls().clear();
+        event.record(it)?;
+        branch.wait_event(&event)?;
+        event.record(&outside)?;
+        event.record(&outside)?;
+        let counts =
+            ["cuEventCreate", "cuEventRecord", "cuEventDestroy"].map(|it| server.count_of(it));
+        assert_eq!(counts, [2, 3, 0]);
+        event.synchronize()
+    })?;
+    graph.replay(&outside)?;
+    assert_eq!(sole_value(&outside.download(&words)?), 1);
     Ok(())
 }

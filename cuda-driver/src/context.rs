@@ -1,7 +1,7 @@
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use cuda_sys::{CUcontext, CUctx_flags};
+use cuda_sys::{CUcontext, CUctx_flags, symbols};
 
 use crate::{Device, Driver, Error, Event, EventFlags, Result};
 
@@ -148,7 +148,8 @@ impl Context {
         self.scope(|| Ok(work()))
     }
 
-    /// Waits for all work in the context. It fails, and ruins the capture, while one is open.
+    /// Waits for all work in the context. It fails while a capture is open, and ruins that unless it
+    /// is one of `cuda-core`'s. Those do not begin until it has returned.
     pub fn synchronize(&self) -> Result<()> {
         let driver = self.driver();
         if driver.gate().has_retired()
@@ -158,16 +159,17 @@ impl Context {
             _ = driver.with_relaxed_capture(|| driver.wait_outside(|| mark.query()));
         }
         // SAFETY: the call takes no arguments.
-        driver.keeping_pools(|| unsafe { call_in!(self, cuCtxSynchronize()) })
+        let wait = || unsafe { call_in!(self, cuCtxSynchronize()) };
+        driver.keeping_pools(|| self.unless_capturing(&symbols::cuCtxSynchronize, wait))
     }
 
     /// A new event that marks all work in the context so far. It needs CUDA 12.5, and like
-    /// [`Context::synchronize`] it fails, and ruins the capture, while one is open.
+    /// [`Context::synchronize`] it fails while a capture is open.
     pub fn mark(&self) -> Result<Event> {
         let event = Event::create(self, EventFlags::DISABLE_TIMING)?;
         // SAFETY: both are live, and the event belongs to the context.
-        unsafe { call_in!(self, cuCtxRecordEvent(self.as_raw(), event.as_raw()))? };
-        Ok(event)
+        let record = || unsafe { call_in!(self, cuCtxRecordEvent(self.as_raw(), event.as_raw())) };
+        self.unless_capturing(&symbols::cuCtxRecordEvent, record).map(|()| event)
     }
 
     /// The device's free and total memory.

@@ -10,6 +10,7 @@ use crate::drop_hook::DropHook;
 use crate::error::Cause;
 use crate::fork::Lineage;
 use crate::log::{self, Listener};
+use crate::open_captures::OpenCaptures;
 use crate::pool::Gate;
 use crate::{Error, Result, Version, callback, closing};
 
@@ -34,6 +35,7 @@ struct Loaded {
     lineage: Lineage,
     drop_hook: DropHook,
     gate: Gate,
+    open_captures: OpenCaptures,
     listener: Option<Listener>,
 }
 
@@ -100,8 +102,9 @@ impl Driver {
         }
         let version = Version::from_raw(raw.max(0).unsigned_abs());
         let lineage = Lineage::watch();
-        let (drop_hook, gate) = Default::default();
-        let loaded = Loaded { api, version, lineage, drop_hook, gate, listener: None };
+        let (drop_hook, gate, open_captures) = Default::default();
+        let loaded =
+            Loaded { api, version, lineage, drop_hook, gate, open_captures, listener: None };
         let mut driver = Self(Arc::new(loaded));
         driver.require("this library", Version::OLDEST_SUPPORTED)?;
         // SAFETY: zero is the only valid argument.
@@ -161,6 +164,10 @@ impl Driver {
 
     pub(crate) fn gate(&self) -> &Gate {
         &self.0.gate
+    }
+
+    pub(crate) fn open_captures(&self) -> &OpenCaptures {
+        &self.0.open_captures
     }
 
     /// Refuses calls from where they would crash or deadlock the driver.

@@ -131,7 +131,7 @@ impl Stream {
     ///   of each [`GraphExec`] made from it, other than dropping them.
     /// - While the capture is being ended, no other thread records an event on its streams, or drops
     ///   one that it has captured. Nor does one record such an event again while the capture is being
-    ///   ended or ruined. The driver crashes if one does.
+    ///   ended or ruined, or wait for the context while it is being ended. The driver crashes if one does.
     pub unsafe fn begin_capture(&self, mode: CaptureMode) -> Result<()> {
         // SAFETY: the stream is live.
         unsafe { call_on!(self, cuStreamBeginCapture_v2(self.as_raw(), mode.as_raw())) }

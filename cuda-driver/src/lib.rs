@@ -29,6 +29,7 @@ mod memory;
 mod module;
 pub mod nvjitlink;
 pub mod nvrtc;
+mod open_captures;
 mod peer;
 mod pool;
 #[cfg(target_os = "linux")]

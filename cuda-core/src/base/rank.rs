@@ -50,8 +50,6 @@ pub(crate) enum Rank {
     Gate,
     /// A stream's count of operations in progress.
     Activity,
-    /// A device's count of open captures.
-    OpenCaptures,
     /// A stream's events.
     Timeline,
     /// A device's streams, open or dropped.

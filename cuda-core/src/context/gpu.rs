@@ -6,7 +6,7 @@ use std::fmt;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
-use cuda_driver::{Context, Driver, Location, Version};
+use cuda_driver::{Context, Driver, ErrorKind, Location, Version};
 
 use super::caches::{Caches, push_weak};
 use super::diagnosis::Observers;
@@ -15,7 +15,7 @@ use super::leftovers::Leftovers;
 use super::peers::GrantUses;
 use super::splits::Splits;
 use super::{DriverState, Guarded, Teardown, Timeline};
-use crate::base::{Error, Guard, Mutex, Rank, Result, report_drop_error};
+use crate::base::{Error, Mutex, Rank, Result, report_drop_error};
 
 /// The first driver that can mark a whole context's work with an event.
 const MARKS_CONTEXTS: Version = Version::new(12, 5);
@@ -27,7 +27,6 @@ struct GpuState {
     driver: Driver,
     shared: Arc<DriverState>,
     timelines: Mutex<Vec<Weak<Timeline>>>,
-    open_captures: Mutex<usize>,
     ledger: Ledger,
     caches: Caches,
     observers: Observers,
@@ -53,10 +52,6 @@ impl Drop for LastUse {
     }
 }
 
-/// Refuses waits for the whole context while a capture is open, since they would ruin it.
-#[derive(Debug)]
-pub(crate) struct OpenCapture(Gpu);
-
 /// Finds a device's state again, for as long as a resource holds it.
 #[derive(Debug)]
 pub(crate) struct WeakGpu(Weak<GpuState>);
@@ -75,7 +70,6 @@ impl Gpu {
             driver,
             shared: shared.clone(),
             timelines: Mutex::new(Rank::Streams, Vec::new()),
-            open_captures: Mutex::new(Rank::OpenCaptures, 0),
             ledger: Ledger::default(),
             caches: Caches::default(),
             observers: Observers::default(),
@@ -175,17 +169,6 @@ impl Gpu {
         push_weak(&mut self.0.timelines.lock(), Arc::downgrade(timeline));
     }
 
-    pub(crate) fn open_capture(&self) -> OpenCapture {
-        *self.0.open_captures.lock() += 1;
-        OpenCapture(self.clone())
-    }
-
-    /// Runs `work`, and keeps captures of ours from beginning meanwhile. It is `None` if one is open.
-    #[cfg(feature = "cublas")]
-    pub(crate) fn without_captures<R>(&self, work: impl FnOnce() -> R) -> Option<R> {
-        self.exclude_captures(&[]).ok().flatten().map(|_no_captures| work())
-    }
-
     /// Waits for all work in the context, and returns `true`. While a capture is open, which the
     /// wait would ruin, returns `false` at once.
     pub(crate) fn synchronize(&self) -> Result<bool> {
@@ -193,11 +176,14 @@ impl Gpu {
         self.check_not_in_callback()?;
         let timelines = Vec::from_iter(self.0.timelines.lock().iter().filter_map(Weak::upgrade));
         let epochs = Vec::from_iter(timelines.iter().map(|timeline| timeline.end_epoch()));
-        let Some(no_captures) = self.exclude_captures(&timelines)? else { return Ok(false) };
+        if any_is_captured_by_owner(&timelines)? {
+            return Ok(false);
+        }
         let mark = (self.driver().version() >= MARKS_CONTEXTS).then(|| self.context().mark());
-        drop(no_captures);
         if let Some(Ok(mark)) = mark {
             self.with_relaxed_capture(|| mark.synchronize())?;
+        } else if self.context().without_captures(|| ()).is_none() {
+            return Ok(false);
         } else {
             // New captures are held up only for the work that we cannot see, or that comes later.
             timelines.iter().for_each(|timeline| _ = timeline.ticket().wait());
@@ -218,19 +204,19 @@ impl Gpu {
     }
 
     fn drain_context(&self, timelines: &[Arc<Timeline>]) -> Result<bool> {
-        let Some(_no_captures) = self.exclude_captures(timelines)? else { return Ok(false) };
-        Ok(self.context().synchronize().map(|()| true)?)
-    }
-
-    /// Keeps captures of ours from beginning. It is `None` if any is open on these streams.
-    fn exclude_captures(&self, timelines: &[Arc<Timeline>]) -> Result<Option<Guard<'_, usize>>> {
-        let open_captures = self.0.open_captures.lock();
-        let mut any_is_open = *open_captures > 0;
-        for timeline in timelines {
-            any_is_open = any_is_open || timeline.is_captured_by_owner()?;
+        if any_is_captured_by_owner(timelines)? {
+            return Ok(false);
         }
-        Ok((!any_is_open).then_some(open_captures))
+        match self.context().synchronize() {
+            Err(error) if error.kind() == ErrorKind::Capture => Ok(false),
+            outcome => Ok(outcome.map(|()| true)?),
+        }
     }
+}
+
+/// The context knows only of our own captures.
+fn any_is_captured_by_owner(timelines: &[Arc<Timeline>]) -> Result<bool> {
+    timelines.iter().try_fold(false, |any, timeline| Ok(any || timeline.is_captured_by_owner()?))
 }
 
 impl PartialEq for Gpu {
@@ -243,11 +229,5 @@ impl PartialEq for Gpu {
 impl fmt::Debug for Gpu {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Gpu({})", self.context().device().id().ordinal())
-    }
-}
-
-impl Drop for OpenCapture {
-    fn drop(&mut self) {
-        *self.0.0.open_captures.lock() -= 1;
     }
 }

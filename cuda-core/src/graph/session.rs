@@ -34,15 +34,16 @@ pub(super) fn record<R, E: From<Error>>(
     work: impl FnOnce(&Stream) -> Result<R, E>,
 ) -> Result<(Guarded<Recorded>, R), E> {
     let share = temporaries.arena().map(|arena| GraphShare::new(arena, label)).transpose()?;
-    let _open = outside.gpu().open_capture();
-    let mut session = Session::begin(Capture::new(outside), Some(temporaries.clone()), share)?;
-    if let Temporaries::Pool(pool) = &temporaries {
-        pool.token().declare(&session.root)?;
-    }
-    let outcome = session.capture.run_closure(|| work(&session.root));
-    let ended = session.end();
-    let value = outcome?;
-    Ok((ended?, value))
+    outside.gpu().context().clone().with_open_capture(|| {
+        let mut session = Session::begin(Capture::new(outside), Some(temporaries.clone()), share)?;
+        if let Temporaries::Pool(pool) = &temporaries {
+            pool.token().declare(&session.root)?;
+        }
+        let outcome = session.capture.run_closure(|| work(&session.root));
+        let ended = session.end();
+        let value = outcome?;
+        Ok((ended?, value))
+    })
 }
 
 /// Records a body as a capture of its own. The driver can capture straight into a node's body, but

@@ -3,6 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use cuda_core::{Error, ErrorKind, Event, Flag, Graph, GraphPool, MIB, Result};
+use cuda_sys::CUresult;
 use cuda_test_utils::sim::{DriverVersion, Machine};
 use cuda_test_utils::{Latch, Rig, isolated, require, rig};
 use rstest::rstest;
@@ -212,7 +213,10 @@ fn a_body_that_another_library_ruins_is_an_error_and_no_crash() {
         let ruined = Graph::capture(stream.device(), |capture| {
             capture.when(&go, |body| {
                 body.fill(&mut sum, 1)?;
-                assert!(body.device().context().synchronize().is_err());
+                // SAFETY: the call takes no arguments.
+                let wait = || unsafe { body.device().driver().api().cuCtxSynchronize() };
+                let refusal = CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+                assert_eq!(body.device().context().with_current(wait)?.unwrap(), refusal);
                 Ok(())
             })
         });

@@ -8,12 +8,14 @@ use std::sync::{Mutex, mpsc};
 use std::thread;
 
 use cuda_core::{
-    Buffer, ErrorKind, Event, Graph, GraphPool, MemoryResource, Result, Stream, Version,
+    Buffer, ErrorKind, Event, Graph, GraphPool, MemoryResource, PlainDevice, PlainPinned, Result,
+    Stream, Version,
 };
+use cuda_test_utils::kernels::Kernels;
 use fastrand::Rng;
 use rstest::rstest;
 
-use crate::overlap::during;
+use crate::overlap::{during, for_each_overlap};
 use crate::support::{LEN, Server, filled, sole_value, unless_asleep};
 
 const THREADS: usize = 4;
@@ -48,7 +50,7 @@ impl Shared<'_> {
             let mut event = take_event().map_or_else(|| Event::timed(it.device()), Ok)?;
             event.record(it).map(|()| self.events.lock().unwrap().push(event))
         };
-        match (random.u8(..13), self.shape) {
+        match (random.u8(..14), self.shape) {
             (0, _) => return add_one(stream, words).map(|()| 1),
             (1, Shape::Conditionals) => {
                 return stream.when(&self.is_set, |body| add_one(body, words)).map(|()| 1);
@@ -62,9 +64,25 @@ impl Shared<'_> {
             (9, _) => record_on(stream)?,
             (10, _) => stream.embed(&mut self.child.lock().unwrap())?,
             (11, _) => stream.copy(&*words, &mut stream.device().alloc(stream, LEN)?)?,
+            (12, _) => self.wait_for_the_device(random)?,
             _ => self.pool.sleep().and_then(|()| self.pool.wake())?,
         }
         Ok(0)
+    }
+
+    /// The first three are refused during a capture. The others wait inside the driver.
+    fn wait_for_the_device(&self, random: &mut Rng) -> Result<()> {
+        let Server { device, rig, .. } = self.server;
+        match random.u8(..6) {
+            0 => device.synchronize(),
+            1 => Ok(device.context().synchronize()?),
+            2 if device.driver().version() >= Version::new(12, 5) => {
+                Ok(device.context().mark().map(drop)?)
+            }
+            3 => PlainDevice::new().alloc::<u32>(&self.outside, LEN).map(drop),
+            4 => PlainPinned::new().alloc::<u32>(&self.outside, LEN).map(drop),
+            _ => Kernels::load_on(rig, device).map(drop),
+        }
     }
 
     /// Returns whether there was a graph to check.
@@ -78,7 +96,7 @@ impl Shared<'_> {
                 let added = self.step(&mut stream, words, &mut random);
                 stepped.send(()).unwrap();
                 match added {
-                    // The capture has ended, or it refuses a sleep or another capture's event.
+                    // The capture has ended, or it refuses a sleep, a wait or another capture's event.
                     Err(error) if error.kind() == ErrorKind::Capture => Ok(sum),
                     added => added.map(|added| sum + added),
                 }
@@ -227,4 +245,25 @@ fn the_driver_never_records_an_event_again_while_a_capture_has_it() -> Result<()
     graph.replay(&outside)?;
     assert_eq!(sole_value(&outside.download(&words)?), 1);
     Ok(())
+}
+
+/// The driver crashes if that wait meets the capture's end.
+#[test]
+fn a_wait_for_the_context_comes_wholly_before_a_capture_or_is_refused() -> Result<()> {
+    let server = Server::start()?;
+    let ([stream], device) = (server.streams(), &server.device);
+    for_each_overlap(&server, |overlap| {
+        let mut words = filled(device, &stream, LEN, 0)?;
+        let (waited, graph) = overlap.run(
+            || device.context().synchronize(),
+            || Graph::capture(device, |it| it.fill(&mut words, 1)),
+        );
+        if let Err(error) = waited {
+            assert_eq!(error.kind(), cuda_driver::ErrorKind::Capture);
+            assert_eq!(error.call(), Some("cuCtxSynchronize"));
+        }
+        graph?.replay(&stream)?;
+        assert_eq!(sole_value(&stream.download(&words)?), 1);
+        Ok(())
+    })
 }

@@ -173,7 +173,7 @@ impl Deref for BlasCalls<'_> {
 
 impl Teardown for Handle {
     fn would_wait(&self) -> bool {
-        self.gpu.without_captures(|| ()).is_none()
+        self.gpu.context().without_captures(|| ()).is_none()
     }
 }
 
@@ -183,7 +183,7 @@ impl Drop for Handle {
         let (gpu, blas) = (&self.gpu, self.blas.get_mut().unwrap_or_else(PoisonError::into_inner));
         // cudarc panics if the call fails, as it does in a context that is lost.
         let mut destroy = || _ = std::panic::catch_unwind(AssertUnwindSafe(|| drop(blas.take())));
-        if gpu.without_captures(|| gpu.context().with_current(&mut destroy)).is_none() {
+        if gpu.context().without_captures(|| gpu.context().with_current(&mut destroy)).is_none() {
             gpu.shared().postpone(Self { blas: Mutex::new(blas.take()), gpu: gpu.clone() });
         }
         std::mem::forget(blas.take());

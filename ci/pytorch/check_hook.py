@@ -17,8 +17,8 @@ from collections.abc import Callable
 
 import ferrule_torch
 import torch
-from check_allocator import losses_of_training
 from ferrule_torch import Arena
+from training import losses_of_training
 
 MIB = 1 << 20
 CAP = 1024 * MIB

@@ -101,12 +101,6 @@ impl<R> Budget<R> {
         self.account.limit
     }
 
-    /// The same as [`Budget::cap`].
-    #[deprecated(note = "use `cap`")]
-    pub fn limit(&self) -> usize {
-        self.cap()
-    }
-
     /// The bytes in buffers and reservations, its children's included.
     pub fn used(&self) -> usize {
         self.account.balance.lock().cap.used()

@@ -52,12 +52,6 @@ impl PinnedCache {
         }
     }
 
-    /// The same as [`MemoryResource::usage`].
-    #[deprecated(note = "use `MemoryResource::usage`")]
-    pub fn stats(&self) -> Result<Usage> {
-        self.usage()
-    }
-
     /// Drops this handle. If it is the last owner, returns the error that dropping sends to the
     /// hook.
     pub fn close(self) -> Result<()> {

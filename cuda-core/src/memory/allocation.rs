@@ -27,20 +27,6 @@ pub trait Deallocate: Send + Sync + 'static {
     /// here once.
     unsafe fn deallocate(&self, stream: &Stream, address: DevicePtr, bytes: usize) -> Result<()>;
 
-    /// Called in place of [`Deallocate::deallocate`] when the memory is known to be idle.
-    ///
-    /// # Safety
-    /// As [`Deallocate::deallocate`], and no queued work uses the memory.
-    unsafe fn deallocate_idle(
-        &self,
-        stream: &Stream,
-        address: DevicePtr,
-        bytes: usize,
-    ) -> Result<()> {
-        // SAFETY: the caller's promise covers it.
-        unsafe { self.deallocate(stream, address, bytes) }
-    }
-
     /// Where the host reaches the host-visible allocation at `address`. That is the same address,
     /// except for some write-combined and registered memory.
     fn host_address(&self, address: DevicePtr) -> DevicePtr {

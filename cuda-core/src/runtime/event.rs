@@ -184,12 +184,6 @@ impl Stream {
         Ok(event)
     }
 
-    /// The same as [`Stream::record_event`].
-    #[deprecated(note = "use `record_event`; the `record` module is about something else")]
-    pub fn record(&self) -> Result<Event> {
-        self.record_event()
-    }
-
     /// Makes later work wait for what `event` marks now. The host does not wait.
     pub fn wait_event(&self, event: &Event) -> Result<()> {
         self.gpu().check_not_in_callback()?;

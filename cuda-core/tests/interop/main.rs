@@ -16,6 +16,5 @@ mod foreign;
 mod peer;
 mod per_thread;
 mod pointers;
-mod torch_allocator;
 #[cfg(feature = "cudarc")]
 mod with_cudarc;

@@ -1,8 +1,7 @@
-//! The recorder, what it writes, and the `replay` example.
+//! The recorder, and what it writes.
 
 mod csv;
 mod recording;
-mod replay_example;
 mod report;
 mod snapshot;
 #[cfg(feature = "tracing")]

@@ -1,4 +1,5 @@
-//! What `ferrule doctor` and `ferrule replay` do, for the program and for cuda-core's examples.
+//! What `ferrule doctor` and `ferrule replay` do, apart from the program so that tests can choose
+//! the driver.
 
 mod doctor;
 mod replay;

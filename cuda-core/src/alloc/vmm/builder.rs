@@ -54,12 +54,6 @@ impl<T: Pod> VirtualBufferBuilder<T> {
         self
     }
 
-    /// The same as [`VirtualBufferBuilder::reserve_elements`].
-    #[deprecated(note = "use `reserve_elements`, which names its unit")]
-    pub fn reserve(self, len: usize) -> Self {
-        self.reserve_elements(len)
-    }
-
     chunk_setters!();
 
     /// Aligns the address to a power of two, also after a move. It is always aligned to the

@@ -161,12 +161,6 @@ impl PagePool {
         Ok(self.0.usage(&*self.0.stock.enter(self.0.spec.gpu.driver())?))
     }
 
-    /// The same as [`PagePool::usage`].
-    #[deprecated(note = "use `usage`")]
-    pub fn stats(&self) -> Result<Usage> {
-        self.usage()
-    }
-
     /// Drops this handle. If it is the last owner, returns the error that dropping sends to the
     /// hook.
     pub fn close(self) -> Result<()> {

@@ -1,5 +1,6 @@
 //! The `ferrule` program, run as a user would, from a folder of its own.
 
+mod allocators;
 mod charts;
 mod doctor;
 mod lint;

@@ -137,6 +137,22 @@ fn a_segment_is_null_past_the_cap_and_is_freed_after_all_work() {
 }
 
 #[test]
+fn a_bad_request_is_null_and_a_second_free_is_harmless() {
+    run(CAP, || {
+        let [first, second] = [MIB, 512].map(|bytes| alloc(bytes, LEGACY));
+        for (bytes, device) in [(0, 0), (usize::MAX, 0), (1 << 50, 0), (1, -1), (1, 99)] {
+            let segment = ferrule_torch_segment_alloc(bytes, device, LEGACY);
+            assert_eq!(segment, 0, "{bytes} bytes on device {device}");
+        }
+        assert_eq!(live(), MIB + 512);
+        for address in [first, second, second, 0] {
+            free(address, LEGACY);
+        }
+        assert_eq!(live(), 0);
+    });
+}
+
+#[test]
 fn a_graph_keeps_its_temporaries_through_a_trim_and_a_sleep() {
     run(&[], || {
         let side = open(0).new_stream().unwrap();

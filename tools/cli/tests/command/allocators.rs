@@ -1,0 +1,60 @@
+//! Replaying RMM's log through each allocator.
+
+use rstest::{fixture, rstest};
+use serde_json::Value;
+
+use crate::Folder;
+
+const RMM_LOG: &str = "Thread,Time,Action,Pointer,Size,Stream\n1,0,free,0xf0,8,0x0\n\
+    1,0,allocate,0xa0,1000,0x0\n1,0,allocate,0xb0,100000000,0x7\n1,0,free,0xa0,1000,0x0\n";
+
+#[fixture]
+fn folder() -> Folder {
+    let folder = crate::folder();
+    folder.write("rmm.csv", RMM_LOG);
+    folder
+}
+
+#[rstest]
+fn json_is_one_object_for_each_allocator(folder: Folder) {
+    let ran = folder.run("replay rmm.csv --allocator arena,pool --cap 1GiB --json");
+    assert_eq!((ran.code, ran.out.lines().count()), (0, 2), "{ran:?}");
+    for (line, allocator) in ran.out.lines().zip(["arena", "pool"]) {
+        let row: Value = serde_json::from_str(line).unwrap();
+        assert_eq!([&row["trace"], &row["allocator"]], ["rmm", allocator]);
+        assert_eq!([&row["ops"], &row["peak_live"], &row["unmatched_frees"]], [3, 100_001_000, 1]);
+        assert!(row["peak_reserved"].as_u64().unwrap() >= 100_001_000, "{row}");
+    }
+}
+
+#[rstest]
+fn a_bad_file_fails_the_run_but_not_the_other_files(folder: Folder) {
+    let ran = folder.run("replay missing.csv rmm.csv");
+    assert!(ran.code == 2 && ran.err.contains("missing.csv"), "{ran:?}");
+    assert!(ran.out.contains("rmm: 3 ops through the arena"), "{ran:?}");
+    assert!(ran.out.contains("frees with no allocation: 1"), "{ran:?}");
+}
+
+#[rstest]
+fn a_cap_that_is_too_small_fails_and_the_snapshot_has_the_failure(
+    folder: Folder,
+    #[values("arena", "pool")] allocator: &str,
+) {
+    let ran = folder
+        .run(&format!("replay rmm.csv --allocator {allocator} --cap 64MiB --snapshot s.pickle"));
+    assert!(ran.code == 1 && ran.err.contains("rmm.csv: out of memory"), "{ran:?}");
+    let again = folder.json("replay s.pickle --json");
+    assert_eq!([&again["peak_live"], &again["failed_allocations"]], [1000, 1]);
+}
+
+#[rstest]
+#[case("replay rmm.csv --snapshot rmm.csv", "would overwrite")]
+#[case("replay rmm.csv rmm.csv --snapshot s.pickle", "one trace")]
+#[case("replay rmm.csv --snapshot gone/s.pickle", "cannot write")]
+#[case("replay rmm.csv --cap 8Gigs", "GiB")]
+#[case("replay rmm.csv --cap 99999999999TiB", "number of bytes")]
+fn bad_arguments_are_refused(folder: Folder, #[case] arguments: &str, #[case] cause: &str) {
+    let ran = folder.run(arguments);
+    assert!(ran.code == 2 && ran.err.contains(cause), "{ran:?}");
+    assert_eq!(folder.read("rmm.csv"), RMM_LOG);
+}

@@ -1,20 +1,27 @@
 //! Test CUDA memory code without a GPU, and keep uncapped pools out of a test suite.
 //!
-//! | Part | For |
-//! |---|---|
-//! | Fixtures: `rig`, `device`, `stream`, `pool`, `pinned_pool`, `current_pool` | Tests that fail on leaks, races and errors in drops |
-//! | `Latch`, `fail_each_call`, `isolated`, `require!` | Pending work, failure paths, child processes, skips |
-//! | `kernels` | Small kernels that run on a GPU and on the simulator |
-//! | `sim` | The simulated driver |
-//! | `trace` | Reading and replaying allocation traces |
-//! | `lint` (feature `lint`) | Finding uncapped and default pools in source code |
+//! | Part | Feature | For |
+//! |---|---|---|
+//! | Fixtures: `rig`, `device`, `stream`, `pool`, `pinned_pool`, `current_pool` | `driver` | Tests that fail on leaks, races and errors in drops |
+//! | `Latch`, `fail_each_call`, `isolated` | `driver` | Pending work, failure paths, child processes |
+//! | `kernels` | `driver` | Small kernels that run on a GPU and on the simulator |
+//! | `sim`, `TestDriver` | `sim` | The simulated driver |
+//! | `trace` | `trace` | Reading and replaying allocation traces |
+//! | `lint` | `lint` | Finding uncapped and default pools in source code |
+//! | `require!`, `skip` | | Skips that are reported |
 //!
-//! All but the lint is behind the default feature `driver`, and needs Linux.
+//! The default feature, `driver`, includes `sim`. Both need Linux.
 
 #[cfg(feature = "lint")]
 pub mod lint;
-#[cfg(feature = "driver")]
+mod skip;
+#[cfg(feature = "trace")]
 pub mod trace;
+
+#[cfg(all(feature = "sim", target_os = "linux"))]
+pub mod sim;
+#[cfg(all(feature = "sim", target_os = "linux"))]
+mod test_driver;
 
 #[cfg(all(feature = "driver", target_os = "linux"))]
 mod executor;
@@ -26,13 +33,10 @@ mod heap;
 pub mod kernels;
 #[cfg(all(feature = "driver", target_os = "linux"))]
 mod process;
-#[cfg(all(feature = "driver", target_os = "linux"))]
-pub mod sim;
-#[cfg(all(feature = "driver", target_os = "linux"))]
-mod skip;
-#[cfg(all(feature = "driver", target_os = "linux"))]
-mod test_driver;
 
+pub use skip::{TestOutcome, skip};
+#[cfg(all(feature = "sim", target_os = "linux"))]
+pub use test_driver::TestDriver;
 #[cfg(all(feature = "driver", target_os = "linux"))]
 pub use {
     executor::block_on,
@@ -42,6 +46,4 @@ pub use {
     },
     heap::{CountingAllocator, heap_allocations},
     process::isolated,
-    skip::{TestOutcome, skip},
-    test_driver::TestDriver,
 };

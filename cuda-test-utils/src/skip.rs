@@ -1,14 +1,16 @@
 //! Skipping a test out loud, which Rust's test harness cannot do by itself.
 
 use std::fmt::Display;
+use std::fs::File;
 use std::io::Write;
+use std::{env, thread};
 
 const PREFIX: &str = "skipped: ";
 
 /// Unless the condition holds, reports a skip with its reason, and returns from the test.
 ///
-/// The report is a line on stderr that the harness does not capture. The test may return `()` or
-/// `Result<(), E>`.
+/// The report is a line on stderr that the harness does not capture, and one in the file that
+/// `CUDA_TEST_LOG` names, if any. The test may return `()` or `Result<(), E>`.
 ///
 /// ```
 /// # fn test() -> cuda_core::Result<()> {
@@ -51,12 +53,28 @@ impl<E> Pass for Result<(), E> {
 
 /// Reports a skip with its reason, and gives the value for the test to return. See [`require!`].
 pub fn skip<O: TestOutcome>(reason: impl Display) -> O {
-    let thread = std::thread::current();
-    report(&format!("{PREFIX}{}: {reason}", thread.name().unwrap_or("a test")));
+    let reason = reason.to_string();
+    report(&format!("{PREFIX}{}: {reason}", thread::current().name().unwrap_or("a test")));
+    log("skipped", &reason);
     O::passed()
 }
 
+/// Appends the event, the binary, the test and the detail to `CUDA_TEST_LOG`, with tabs between.
+pub(crate) fn log(event: &str, detail: &str) {
+    let Some(path) = env::var_os("CUDA_TEST_LOG").filter(|path| !path.is_empty()) else { return };
+    let (binary, thread) = (env::current_exe().unwrap_or_default(), thread::current());
+    let binary = binary.file_name().unwrap_or_default().to_string_lossy();
+    let fields = [event, &binary, thread.name().unwrap_or("a test"), detail];
+    let line = fields.map(|field| field.replace(char::is_control, " ")).join("\t") + "\n";
+    // One write, so that the lines of parallel tests do not mix.
+    let file = File::options().append(true).create(true).open(&path);
+    if let Err(error) = file.and_then(|mut file| file.write_all(line.as_bytes())) {
+        panic!("cannot write to CUDA_TEST_LOG, {path:?}: {error}");
+    }
+}
+
 /// Repeats the skips in a child process's output.
+#[cfg(all(feature = "driver", target_os = "linux"))]
 pub(crate) fn pass_on(output: &str) {
     output.lines().filter(|line| line.starts_with(PREFIX)).for_each(report);
 }

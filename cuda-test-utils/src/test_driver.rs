@@ -1,12 +1,15 @@
 //! Choosing between the real driver and the simulated one.
 
+use std::cell::Cell;
 use std::env::{self, VarError};
+use std::thread;
 
 use cuda_core::{Device, DevicePtr, Error, ErrorKind, Result, Stream};
 use cuda_driver::Driver;
 use cuda_sys::DriverApi;
 
 use crate::sim::{Capability, DriverVersion, Launch, Machine, Touch};
+use crate::skip;
 
 /// The driver that the environment asks for.
 ///
@@ -128,6 +131,7 @@ impl TestDriver {
     }
 
     /// The same driver behind a table of its own, and so with its own hook and open devices.
+    #[cfg(feature = "driver")]
     pub(crate) fn rewired(self, wrap: impl FnOnce(DriverApi) -> DriverApi) -> Result<Self> {
         Ok(Self { driver: initialise(wrap(self.driver.api().clone()))?, ..self })
     }
@@ -144,7 +148,18 @@ fn initialise(api: DriverApi) -> Result<Driver> {
     Ok(unsafe { Driver::from_api(api)? })
 }
 
+/// A test that uses a simulated machine when a GPU was asked for has not tested that GPU.
+pub(crate) fn report_if_pinned() {
+    thread_local!(static IS_CHECKED: Cell<bool> = const { Cell::new(false) });
+    let is_test = || thread::current().name().is_some_and(|name| name != "main");
+    let wants_gpu = || setting("CUDA_TEST_DRIVER").is_ok_and(|it| it.as_deref() == Some("gpu"));
+    if !IS_CHECKED.replace(true) && is_test() && wants_gpu() {
+        skip::skip("pinned to the simulator")
+    }
+}
+
 pub(crate) fn machine_from_env() -> Result<Machine> {
+    skip::log("reads-sim-settings", "");
     let mut machine = Machine::builder();
     if let Some(text) = setting("CUDA_TEST_SIM")? {
         let parts = text

@@ -46,7 +46,15 @@ pub(crate) fn rerun_with(feature: &str) -> Result<ExitCode> {
     hand_over(
         cargo()
             .current_dir(env::current_dir()?)
-            .args(["run", "--quiet", "--package", "xtask", "--features", feature])
+            .args([
+                "run",
+                "--quiet",
+                "--package",
+                "xtask",
+                "--no-default-features",
+                "--features",
+                feature,
+            ])
             .arg("--manifest-path")
             .arg(root().join("Cargo.toml"))
             .arg("--")

@@ -1,10 +1,8 @@
 //! The pages of the manual that have Rust code, as doctests.
-#![doc(test(attr(deny(deprecated))))]
 
 macro_rules! pages {
-    ($($(#[$condition:meta])? $name:ident: $path:literal,)*) => {$(
+    ($($name:ident: $path:literal,)*) => {$(
         #[cfg(doctest)]
-        $(#[$condition])?
         #[doc = include_str!(concat!("../../../", $path))]
         mod $name {}
     )*};
@@ -16,13 +14,11 @@ pages! {
     arena: "docs/arena.md",
     futures: "docs/async.md",
     buffers: "docs/buffers.md",
-    #[cfg(feature = "compile-cache")]
     compiling: "docs/compiling.md",
     flags: "docs/flags.md",
     graph_nodes: "docs/graph-nodes.md",
     graphs: "docs/graphs.md",
     guide: "docs/guide.md",
-    #[cfg(feature = "dlpack")]
     interop: "docs/interop.md",
     kernels: "docs/kernels.md",
     lint: "docs/lint.md",

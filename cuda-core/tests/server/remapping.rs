@@ -55,7 +55,7 @@ fn the_end_of_a_capture_does_not_overlap_the_mapping_of_a_sleep_or_wake(
 ) -> Result<()> {
     let server = Server::start()?;
     if ending == Ending::Body && server.device.driver().version() < Version::new(12, 3) {
-        return Ok(());
+        return cuda_test_utils::skip("conditional nodes need CUDA 12.3");
     }
     let (arena, [stream], device) = (server.arena()?, server.streams(), &server.device);
     let (source, flag) = (filled(&arena, &stream, LEN, 7)?, filled(device, &stream, 1, 1)?);

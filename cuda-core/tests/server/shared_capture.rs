@@ -133,7 +133,7 @@ fn a_graph_has_just_the_operations_that_succeeded(
 ) -> Result<()> {
     let (server, mut seeds) = (Server::start()?, Rng::with_seed(1));
     if shape == Shape::Conditionals && server.device.driver().version() < Version::new(12, 3) {
-        return Ok(());
+        return cuda_test_utils::skip("conditional nodes need CUDA 12.3");
     }
     let ([outside], device) = (server.streams(), &server.device);
     let (pool, is_set) = (GraphPool::builder(device).build()?, filled(device, &outside, 1, 1)?);
@@ -177,7 +177,7 @@ fn an_event_is_not_destroyed_or_recorded_while_its_capture_ends(
     let ([outside], device) = (server.streams(), &server.device);
     let is_in_body = matches!(place, Place::Body | Place::BodyBeforeConditional);
     if is_in_body && device.driver().version() < Version::new(12, 3) {
-        return Ok(());
+        return cuda_test_utils::skip("conditional nodes need CUDA 12.3");
     }
     let (word, (recorded, received)) = (filled(device, &outside, 1, 1)?, mpsc::channel());
     let record = |it: &Stream| {

@@ -18,7 +18,7 @@ fn report(line: &str) {
 fn available<T>(found: Result<T, String>, is_demanded: bool) -> Option<T> {
     let skip = |reason: &String| {
         assert!(!is_demanded, "{reason}");
-        report(&format!("skipped: {reason}"));
+        cuda_test_utils::skip::<()>(reason);
     };
     found.inspect_err(skip).ok()
 }

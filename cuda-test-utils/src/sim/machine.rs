@@ -62,6 +62,7 @@ impl Machine {
 
     /// The machine's driver. It keeps the machine alive.
     pub fn api(&self) -> DriverApi {
+        crate::test_driver::report_if_pinned();
         self.api.clone()
     }
 

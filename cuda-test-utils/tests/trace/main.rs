@@ -1,5 +1,5 @@
 //! Reading and replaying traces.
-#![cfg(feature = "driver")]
+#![cfg(feature = "trace")]
 
 mod allocations;
 mod fuzz;

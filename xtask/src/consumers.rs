@@ -19,17 +19,16 @@ pub(crate) struct Consumers {
 }
 
 impl Consumers {
-    /// Copies those of `tree` into `scratch`. `source` gives the manifest key that says where one of
+    /// Copies them into `scratch`. `source` gives the manifest key that says where one of
     /// our crates comes from.
     pub(crate) fn create(
-        tree: &Path,
         scratch: &Path,
         origin: &'static str,
         target: &Path,
         source: impl Fn(&str) -> String,
     ) -> Result<Self> {
         let folder = scratch.join(origin);
-        workspace::copy_sources(&tree.join("ci/consumers"), &folder)?;
+        workspace::copy_sources(&workspace::root().join("ci/consumers"), &folder)?;
         fs::copy(workspace::root().join("Cargo.lock"), folder.join("Cargo.lock"))?;
         let mut manifest = fs::read_to_string(folder.join("Cargo.toml"))?;
         for name in CRATES {

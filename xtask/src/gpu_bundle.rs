@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
 use serde_json::Value;
 
-use crate::workspace::{self, CRATES};
+use crate::workspace::{self, items, text};
 
 const MIB: u64 = 1 << 20;
 const SIZE_LIMIT: u64 = 56 * MIB;
@@ -138,16 +138,12 @@ fn build(part: Part, programs: &[Program], folder: &Path) -> Result<()> {
     if selectors.is_empty() {
         return Ok(());
     }
-    let command = if part == Part::Tests { ["test", "--no-run"] } else { ["build", "--release"] };
-    // Always every crate, so that a filter changes no features and rebuilds no dependency.
-    let messages = workspace::output(
-        workspace::cargo()
-            .args(command)
-            .args(CRATES.map(|name| format!("--package=ferrule-{name}")))
-            .args(["--all-features", "--message-format=json-render-diagnostics"])
-            .args(selectors),
-    )?;
-    let messages: Vec<Value> = messages.lines().flat_map(serde_json::from_str).collect();
+    // Each choice of packages gives its own features. The suite's lets its build be used as it is.
+    let command: &[&str] = match part {
+        Part::Tests => &["test", "--no-run", "--workspace"],
+        Part::Examples | Part::Bench => &["build", "--release", "--package=ferrule-cuda-core"],
+    };
+    let messages = workspace::build_messages(workspace::cargo().args(command).args(selectors))?;
     for program in programs {
         let (built, name) = artifact(program, &messages)
             .with_context(|| format!("cargo built nothing for {}", program.name))?;
@@ -186,14 +182,6 @@ fn size_of_folder(folder: &Path) -> Result<u64> {
         let path = entry?.path();
         Ok(total + if path.is_dir() { size_of_folder(&path)? } else { path.metadata()?.len() })
     })
-}
-
-fn items(value: &Value) -> impl Iterator<Item = &Value> {
-    value.as_array().into_iter().flatten()
-}
-
-fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
 }
 
 #[cfg(test)]

@@ -40,7 +40,7 @@ enum Task {
     },
     /// Run what CI runs, or only the steps named.
     Ci { steps: Vec<OsString> },
-    /// Check the libraries against each release in ci/releases.txt (needs cargo-semver-checks).
+    /// Build and run the code in the manual of each release in ci/releases.txt, on today's libraries.
     Compatibility,
     /// Build tests, examples and the benchmark for a GPU host that has no Rust.
     GpuBundle(gpu_bundle::Options),

@@ -16,13 +16,13 @@ const REQUIRED_FILES: [&str; 3] = ["README.md", "LICENSE-MIT", "LICENSE-APACHE"]
 pub(crate) fn run() -> Result<()> {
     let scratch = tempfile::Builder::new().prefix("ferrule-package-check-").tempdir()?;
     let scratch = scratch.path();
-    let (root, target) = (workspace::root(), scratch.join("target"));
+    let target = scratch.join("target");
 
     let unpacked = package(scratch, &target)?;
     let from_package = |name: &str| {
         format!("path = {:?}", unpacked.join(format!("ferrule-{name}-{VERSION}")).display())
     };
-    let packaged = Consumers::create(&root, scratch, "packaged", &target, from_package)?;
+    let packaged = Consumers::create(scratch, "packaged", &target, from_package)?;
     // The packages name each other by version alone.
     packaged.patch_registry(from_package)?;
     packaged.check()?;
@@ -31,7 +31,7 @@ pub(crate) fn run() -> Result<()> {
 
     let repository = snapshot(scratch)?;
     let url = format!("file://{}", repository.display());
-    Consumers::create(&root, scratch, "git", &target, |_| format!("git = {url:?}"))?.check()?;
+    Consumers::create(scratch, "git", &target, |_| format!("git = {url:?}"))?.check()?;
     check_tools(&Origin::Git(&url), &scratch.join("git-tools"), &target)
 }
 

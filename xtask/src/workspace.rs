@@ -5,6 +5,7 @@ use std::process::{Command, ExitCode, Stdio};
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
+use serde_json::Value;
 
 /// The library crates' folders, lowest layer first. Each is published as `ferrule-<folder>`.
 pub(crate) const CRATES: [&str; 4] = ["cuda-sys", "cuda-driver", "cuda-core", "cuda-test-utils"];
@@ -32,6 +33,20 @@ pub(crate) fn output(command: &mut Command) -> Result<String> {
     let output = output.with_context(|| format!("cannot start {:?}", command.get_program()))?;
     ensure!(output.status.success(), "{command:?} failed ({})", output.status);
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}
+
+/// Runs a cargo command that builds, and returns its JSON messages.
+pub(crate) fn build_messages(cargo: &mut Command) -> Result<Vec<Value>> {
+    let messages = output(cargo.arg("--message-format=json-render-diagnostics"))?;
+    Ok(messages.lines().flat_map(serde_json::from_str).collect())
+}
+
+pub(crate) fn items(value: &Value) -> impl Iterator<Item = &Value> {
+    value.as_array().into_iter().flatten()
+}
+
+pub(crate) fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
 }
 
 /// Runs `command` in our place: its exit code is ours.

@@ -11,10 +11,13 @@ fn root() -> PathBuf {
 fn pages() -> impl Iterator<Item = (String, String)> {
     let files = fs::read_dir(root().join("docs")).unwrap();
     let paths = files.map(|file| format!("docs/{}", file.unwrap().file_name().display()));
-    paths.filter(|path| path.ends_with(".md")).chain(["README.md".into()]).map(|path| {
-        let text = fs::read_to_string(root().join(&path)).unwrap();
-        (path, text)
-    })
+    paths
+        .filter(|path| path.ends_with(".md"))
+        .chain(["README.md".into(), "CHANGELOG.md".into()])
+        .map(|path| {
+            let text = fs::read_to_string(root().join(&path)).unwrap();
+            (path, text)
+        })
 }
 
 /// The lines outside code blocks.

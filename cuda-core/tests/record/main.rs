@@ -6,6 +6,7 @@ mod report;
 mod snapshot;
 #[cfg(feature = "tracing")]
 mod spans;
+mod stored;
 mod unpickle;
 
 use cuda_core::record::{Action, History, Recorder};

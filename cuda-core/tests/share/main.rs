@@ -9,5 +9,6 @@ mod ipc;
 mod peer;
 mod pools;
 mod socket;
+mod stored;
 mod support;
 mod virtual_buffers;

@@ -4,6 +4,7 @@ mod entries;
 mod folders;
 mod keys;
 mod processes;
+mod stored;
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -101,7 +101,8 @@ pub struct TensorLayout {
     pub extents: Vec<u64>,
     /// The stride in bytes of each dimension but the innermost.
     pub strides: Vec<u64>,
-    /// The step from one element of a window to the next, in each dimension.
+    /// The step from one element of a window to the next, in each dimension. Without an
+    /// interleave, the hardware ignores the first.
     pub steps: Vec<u32>,
     /// What one load or store moves.
     pub window: TensorWindow,

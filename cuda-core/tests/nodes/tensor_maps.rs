@@ -27,6 +27,8 @@ fn has_tma(rig: &Rig) -> bool {
 #[case(TensorMap::tiled(&[8, 8], &[4, 4]).strides(&[1 << 38, 1]), "under 2^40")]
 #[case(TensorMap::tiled(&[8, 8], &[4, 4]).strides(&[1, 8]), "the last is 1")]
 #[case(TensorMap::tiled(&[8, 8], &[4, 4]).steps(&[9, 1]), "steps are from 1 to 8")]
+#[case(TensorMap::tiled(&[8, 8], &[4, 8]).steps(&[1, 2]), "ignores the innermost step")]
+#[case(TensorMap::im2col(&[2, 8, 8], &[(0, 0)], 4, 4).steps(&[1, 1, 2]), "ignores the innermost step")]
 #[case(TensorMap::tiled(&[8, 64], &[4, 16]).swizzle(Swizzle::Bytes32), "wider than its swizzle of 32")]
 #[case(TensorMap::tiled(&[8, 8], &[4, 4]).interleave(Interleave::Bytes16), "at least 3 dimensions")]
 #[case(TensorMap::tiled(&[8; 3], &[4; 3]).interleave(Interleave::Bytes32), "needs the swizzle of 32")]
@@ -150,9 +152,11 @@ fn our_check_and_the_driver_agree(rig: Rig) -> Result<()> {
         };
         let theirs = driver::TensorMap::encode(device.context(), &layout, memory.address());
         accepted += usize::from(ours.is_ok());
-        // The header states these two rules, and driver 580 does not hold to them.
+        // The header states these rules, and driver 580 does not hold to them.
         let is_unenforced = |error: &cuda_core::Error| {
-            ["to 2147483648", "needs the swizzle"].iter().any(|it| error.to_string().contains(it))
+            ["to 2147483648", "needs the swizzle", "ignores the innermost"]
+                .iter()
+                .any(|it| error.to_string().contains(it))
         };
         if ours.is_ok() != theirs.is_ok() && !ours.as_ref().is_err_and(is_unenforced) {
             differences

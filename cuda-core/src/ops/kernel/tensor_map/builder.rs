@@ -57,7 +57,8 @@ impl<T: TensorElement> TensorMapBuilder<T> {
         Self { strides: Some(strides.to_vec()), ..self }
     }
 
-    /// Moves every `n`th element of the window, from 1 to 8, in each dimension.
+    /// Moves every `n`th element of the window, from 1 to 8, in each dimension. Without an
+    /// interleave the last step must be 1, since the hardware has none there.
     pub fn steps(mut self, steps: &[u32]) -> Self {
         self.layout.steps = innermost_first(steps);
         self

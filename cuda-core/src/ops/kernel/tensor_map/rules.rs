@@ -63,6 +63,12 @@ pub(super) fn check(layout: &TensorLayout) -> Result<()> {
     );
     check_each("the extents", &layout.extents, rank, 1..=1 << 31)?;
     check_each("the steps", &layout.steps, rank, 1..=8)?;
+    require!(
+        is_interleaved || layout.steps[0] == 1,
+        "the hardware ignores the innermost step without an interleave, so it must be 1, not {}; \
+         load whole rows, and skip elements in the kernel",
+        layout.steps[0]
+    );
     for (index, &stride) in layout.strides.iter().rev().enumerate() {
         require!(
             stride.is_multiple_of(alignment) && stride < 1 << 40,

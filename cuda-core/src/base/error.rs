@@ -125,6 +125,11 @@ impl Error {
         }
     }
 
+    /// Whether memory ran out, and the error has no diagnosis yet.
+    pub(crate) fn is_unexplained_shortage(&self) -> bool {
+        self.kind() == ErrorKind::OutOfMemory && self.out_of_memory().is_none()
+    }
+
     /// Whether every later call on the device will fail too.
     pub fn is_context_lost(&self) -> bool {
         self.kind() == ErrorKind::ContextLost

@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 
 use cuda_driver::GraphMemoryCounter;
 
-use super::Gpu;
+use super::{Gpu, Ticket};
 use crate::base::{Error, ErrorKind, MIB, MemoryHolder, Mutex, Rank, Result, Usage, slow_path};
 
 /// The driver takes memory in steps, and keeps some for itself.
@@ -18,6 +18,11 @@ pub(crate) trait Cache: Send + Sync {
 
     /// Gives the device what is idle, without waiting, and says how many bytes that was.
     fn release_idle(self: Arc<Self>) -> Result<usize>;
+
+    /// The queued work that kept the last release from giving more.
+    fn work_on_freed_memory(&self) -> Vec<Ticket> {
+        Vec::new()
+    }
 }
 
 /// What a user calls a holder.
@@ -97,6 +102,10 @@ impl Gpu {
         }
         holders.sort_by_key(|holder| Reverse(holder.bytes()));
         holders
+    }
+
+    pub(super) fn work_on_freed_memory(&self) -> Vec<Ticket> {
+        self.caches().all().iter().flat_map(|(cache, _)| cache.work_on_freed_memory()).collect()
     }
 
     /// If the device lacks `bytes`, frees idle memory until it has them, unless all of it would be

@@ -8,8 +8,7 @@ use cuda_driver::Location;
 
 use super::Gpu;
 use crate::base::{
-    Error, ErrorKind, Evidence, Holder, Mutex, OutOfMemory, Rank, Refuser, Result, Shortage,
-    call_hook,
+    Error, Evidence, Holder, Mutex, OutOfMemory, Rank, Refuser, Result, Shortage, call_hook,
 };
 
 type Hook = Arc<dyn Fn(&OutOfMemory) + Send + Sync>;
@@ -103,7 +102,7 @@ impl Gpu {
     }
 
     fn explain_as(&self, error: Error, shortage: Shortage, refuser: Refuser) -> Error {
-        if error.kind() == ErrorKind::OutOfMemory && error.driver().is_some() {
+        if error.is_unexplained_shortage() {
             return self.diagnose(shortage, refuser);
         }
         error
@@ -132,7 +131,7 @@ impl Gpu {
         let evidence = Evidence {
             shortage,
             refuser,
-            device: self.context().memory_info().ok(),
+            device: self.with_relaxed_capture(|| self.context().memory_info()).ok(),
             addresses_left: match refuser {
                 Refuser::Cap | Refuser::Budget => None,
                 Refuser::Device | Refuser::Host => self.addresses_short_of(shortage.addresses),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use cuda_driver::{Context, GreenContext, SmGroup, StreamFlags, StreamPriority};
 
-use super::{Gpu, Guarded, Teardown};
+use super::{Gpu, Guarded, Need, Teardown};
 use crate::base::Result;
 
 pub(crate) struct Green {
@@ -66,13 +66,13 @@ impl Gpu {
         green: Option<&Arc<Green>>,
         priority: StreamPriority,
     ) -> Result<cuda_driver::Stream> {
-        Ok(match green {
+        self.with_recovery(Need::unknown("a stream"), || match green {
             // SAFETY: passed on to the caller.
             Some(green) => unsafe { green.handles.context.create_stream(priority) },
             None => {
                 cuda_driver::Stream::create(self.context(), StreamFlags::NON_BLOCKING, priority)
             }
-        }?)
+        })
     }
 
     /// The context that the kernels of `green`, or of the whole device, belong to. The driver refuses

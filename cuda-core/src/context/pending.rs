@@ -86,6 +86,11 @@ impl<T> Pending<T> {
         self.0.values().filter_map(Lane::oldest).collect()
     }
 
+    /// The last ticket of each lane.
+    pub(crate) fn newest(&self) -> Vec<Ticket> {
+        self.0.keys().filter_map(|&stream| self.newest_on(stream)).collect()
+    }
+
     /// The first ticket of each lane, starting after the lane of `stream` and going round.
     pub(crate) fn oldest_after(&self, stream: StreamId) -> impl Iterator<Item = Ticket> {
         let later = self.0.range((Bound::Excluded(stream), Bound::Unbounded));
@@ -138,4 +143,15 @@ pub(crate) fn wait_briefly(tickets: &[Ticket]) -> Result<bool> {
             return Ok(false);
         }
     }
+}
+
+/// Returns when all of `tickets` have finished, or after `patience`. It passes over a stream that
+/// cannot be asked, such as one that its owner is capturing.
+pub(crate) fn wait_for_all(mut tickets: Vec<Ticket>, patience: Duration) {
+    let start = Instant::now();
+    tickets.retain(|ticket| ticket.mark().is_ok());
+    Backoff::until(|| {
+        tickets.retain(|ticket| ticket.poll().is_ok_and(|has_finished| !has_finished));
+        tickets.is_empty() || start.elapsed() >= patience
+    });
 }

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use cuda_driver::{CaptureStatus, StreamFlags, StreamPriority};
 
-use super::{Gpu, Green, Guarded, Progress, Teardown, Ticket, Timeline};
+use super::{Gpu, Green, Guarded, Need, Progress, Teardown, Ticket, Timeline};
 use crate::base::{Error, ErrorKind, Result, report_drop_error};
 
 /// A stream without its device's default resource, so that a resource may hold one.
@@ -116,7 +116,8 @@ impl Queue {
     /// An ordinary stream of the whole device.
     pub(crate) fn create(gpu: &Gpu) -> Result<Self> {
         let (flags, priority) = (StreamFlags::NON_BLOCKING, StreamPriority::DEFAULT);
-        let raw = cuda_driver::Stream::create(gpu.context(), flags, priority)?;
+        let create = || cuda_driver::Stream::create(gpu.context(), flags, priority);
+        let raw = gpu.with_recovery(Need::unknown("a stream"), create)?;
         Ok(Self::wrap(gpu, raw, Role::Owned, None))
     }
 

@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use cuda_driver::SmGroup;
 
-use super::{Gpu, Green};
+use super::{Gpu, Green, Need};
 use crate::base::{Mutex, Rank, Result};
 
 /// By the least size of a group, and the most groups.
@@ -67,6 +67,7 @@ impl Split {
             Part::Groups(range) => &self.groups[range.clone()],
             Part::Rest => std::slice::from_ref(&self.rest),
         };
-        gpu.with_reclaim(0, || self.greens.get(part.clone(), || Green::create(gpu, groups)))
+        let create = || self.greens.get(part.clone(), || Green::create(gpu, groups));
+        gpu.with_recovery(Need::unknown("a partition"), create)
     }
 }

@@ -5,9 +5,11 @@ use cuda_driver::{CaptureMode, GraphExec, GraphNode};
 
 use super::resources::{Recorded, Resources};
 use crate::base::{Error, ErrorKind, Result};
-use crate::context::{Guarded, IfAsleep, Teardown};
+use crate::context::{Guarded, IfAsleep, Need, Teardown};
 use crate::memory::Holdings;
 use crate::runtime::Stream;
+
+pub(super) const GRAPH: Need = Need::unknown("a graph");
 
 /// Begins to record a capture's first stream.
 pub(super) fn begin_capture(root: &Stream) -> Result<()> {
@@ -58,7 +60,7 @@ impl Executable {
         let gpu = recorded.gpu().clone();
         let holdings = recorded.resources.get().replays.holdings();
         let mappings = Holdings::hold_mappings([holdings], IfAsleep::KeepAsleep)?;
-        let exec = mappings.explain(gpu.with_reclaim(0, || recorded.graph().instantiate()))?;
+        let exec = mappings.explain(gpu.with_recovery(GRAPH, || recorded.graph().instantiate()))?;
         Ok(gpu.guard(Self { exec, recorded, is_changed: false, is_embedded: false }))
     }
 
@@ -72,22 +74,24 @@ impl Executable {
         let Ok(_mappings) = Holdings::hold_mappings([holdings], IfAsleep::Refuse) else {
             return Ok(());
         };
-        stream.gpu().with_reclaim(0, || self.exec.upload(stream.queue().raw()))
+        stream.gpu().with_recovery(GRAPH, || self.exec.upload(stream.queue().raw()))
+    }
+
+    /// The driver takes the memory of stacks and of allocation nodes at the launch.
+    #[inline]
+    pub(super) fn launch(&mut self, stream: &Stream) -> Result<()> {
+        let outcome = self.launch_once(stream);
+        outcome
+            .or_else(|error| stream.gpu().recover(error, GRAPH, &mut || self.launch_once(stream)))
     }
 
     #[inline]
-    pub(super) fn launch(&mut self, stream: &Stream) -> Result<()> {
+    fn launch_once(&mut self, stream: &Stream) -> Result<()> {
         let Resources { replays, host_functions, .. } = self.recorded.resources.get();
         replays.run(stream, || {
             host_functions.iter().for_each(|function| function.expect_call());
             // SAFETY: the graph holds all that it touches, and `run` has ordered the stream.
-            let mut launch =
-                || unsafe { self.exec.launch(stream.queue().raw()) }.map_err(Error::from);
-            // The driver takes the memory of allocation nodes at the launch.
-            let outcome = launch().or_else(|error| {
-                let is_short = error.kind() == ErrorKind::OutOfMemory;
-                if is_short && stream.gpu().reclaim(0) { launch() } else { Err(error) }
-            });
+            let outcome = unsafe { self.exec.launch(stream.queue().raw()) }.map_err(Error::from);
             outcome.inspect_err(|_| host_functions.iter().for_each(|it| it.cancel_call()))
         })
     }
@@ -106,7 +110,7 @@ impl Executable {
             [&mut self.recorded, &mut recorded].map(|it| it.resources.get().replays.holdings());
         let mappings = Holdings::hold_mappings(both, IfAsleep::KeepAsleep)?;
         mappings.explain(
-            self.recorded.gpu().with_relaxed_capture(|| self.exec.update(recorded.graph())),
+            self.recorded.gpu().with_recovery(GRAPH, || self.exec.update(recorded.graph())),
         )?;
         drop(mappings);
         (self.recorded, self.is_embedded) = (recorded, false);

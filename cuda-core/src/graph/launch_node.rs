@@ -6,7 +6,7 @@ use std::sync::Arc;
 use cuda_driver::{GraphExec, GraphNode};
 
 use super::Graph;
-use super::exec::{Executable, frontier};
+use super::exec::{Executable, GRAPH, frontier};
 use super::nodes::Nodes;
 use crate::base::{Error, ErrorKind, Result};
 use crate::context::StreamId;
@@ -121,7 +121,9 @@ impl Graph {
             unsafe {
                 let context = stream.gpu().context_of(stream.queue().green())?;
                 let mut exec = GraphExec::borrow_raw(&context, exec.as_raw());
-                exec.set_kernel(raw, kernel.function(), config, pointers)?;
+                let mut change =
+                    || Ok(exec.set_kernel(raw, kernel.function(), config, pointers)?);
+                change().or_else(|error| stream.gpu().recover(error, GRAPH, &mut change))?;
             }
             let module = kernel.module().loaded();
             resources.kept.entry(Arc::as_ptr(module).addr()).or_insert_with(|| module.clone());

@@ -12,7 +12,7 @@ use cuda_driver::{
 use super::conditional::{Node, Step};
 use super::exec::frontier;
 use crate::base::Result;
-use crate::context::{Guarded, Teardown};
+use crate::context::{Guarded, Need, Teardown};
 use crate::runtime::Stream;
 
 /// Sets a condition to the value of `word`. With `turns`, it counts there, and ends a loop at `most`.
@@ -72,8 +72,10 @@ impl<'s> Steering<'s> {
         }
         // SAFETY: the image is text with a NUL at its end.
         let load = || unsafe { Module::load_image(gpu.context(), SETTER.to_bytes_with_nul()) };
-        let module = gpu.guard(Arc::new(gpu.with_reclaim(0, load)?));
-        let setter = gpu.guard(module.function(c"ferrule_set_condition")?);
+        let need = Need::unknown("a module");
+        let module = gpu.guard(Arc::new(gpu.with_recovery(need, load)?));
+        let setter =
+            gpu.guard(gpu.with_recovery(need, || module.function(c"ferrule_set_condition"))?);
         Ok(Self { stream, setter: slot.get_or_init::<Guarded<Function>>(|| setter) })
     }
 

@@ -10,7 +10,7 @@ use cuda_driver::EventFlags;
 use super::captured_events::SharedEvent;
 use super::{Capture, Device, Stream};
 use crate::base::{Epoch, Error, ErrorKind, Result, close};
-use crate::context::{Teardown, Timeline};
+use crate::context::{Need, Teardown, Timeline};
 
 /// A marker in a stream, to wait for or to time. It counts as finished until it is recorded.
 ///
@@ -60,7 +60,9 @@ impl Event {
     }
 
     pub(crate) fn create(device: &Device, flags: EventFlags) -> Result<Self> {
-        Ok(Self::wrap(device, cuda_driver::Event::create(device.context(), flags)?, flags))
+        let create = || Ok(cuda_driver::Event::create(device.context(), flags)?);
+        let recover = |error| device.gpu().recover(error, Need::unknown("an event"), &mut &create);
+        Ok(Self::wrap(device, create().or_else(recover)?, flags))
     }
 
     pub(crate) fn wrap(device: &Device, raw: cuda_driver::Event, flags: EventFlags) -> Self {

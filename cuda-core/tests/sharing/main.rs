@@ -3,6 +3,7 @@
 
 mod checked;
 mod costs;
+mod driver_needs;
 mod finished;
 mod handles;
 mod many_blocks;

@@ -29,6 +29,8 @@ pub(crate) struct Geometry {
 
 /// A kernel with its arguments.
 pub(crate) struct KernelCall {
+    /// The bytes that each thread needs.
+    pub(crate) stack: usize,
     pub(crate) body: KernelBody,
     pub(crate) module: usize,
     pub(crate) device: usize,

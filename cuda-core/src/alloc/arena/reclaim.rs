@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::miss::poll_and_mark;
 use super::state::{ArenaState, Core, Mode};
 use crate::base::{Guard, MemoryHolder, Result, slow_path};
-use crate::context::{Cache, Phase};
+use crate::context::{Cache, Phase, Ticket};
 use crate::fit::{Span, length};
 use crate::runtime::Region;
 
@@ -143,5 +143,9 @@ impl Cache for Core {
 
     fn release_idle(self: Arc<Self>) -> Result<usize> {
         self.trim().map(|bytes| bytes as usize)
+    }
+
+    fn work_on_freed_memory(&self) -> Vec<Ticket> {
+        if self.mode == Mode::Shared { self.lock().parked.newest() } else { Vec::new() }
     }
 }

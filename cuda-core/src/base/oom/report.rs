@@ -31,7 +31,8 @@ pub struct OutOfMemory {
     pub cause: Cause,
     /// Who was asked, such as "a capped pool". The wording may change.
     pub resource: &'static str,
-    /// The memory asked for, or the address space if the request was for that alone.
+    /// The memory asked for, or the address space if the request was for that alone. It is zero
+    /// if only the driver knows, as for a module.
     pub requested: usize,
     /// The address space that the request needed to reserve.
     pub addresses_needed: usize,
@@ -70,7 +71,9 @@ impl OutOfMemory {
     /// What to do about it.
     pub fn advice(&self) -> &'static str {
         match self.cause {
-            Cause::CapReached | Cause::DeviceFull if self.usage.awaiting_free >= self.requested => {
+            Cause::CapReached | Cause::DeviceFull
+                if self.usage.awaiting_free >= self.requested.max(1) =>
+            {
                 "synchronise the streams on which buffers were dropped, then try again"
             }
             Cause::CapReached => "drop some buffers, or raise the cap",
@@ -108,6 +111,9 @@ impl OutOfMemory {
             Cause::Fragmented => "its idle memory is fragmented",
             Cause::Undetermined => "the driver refused, though no shortage was found",
         };
+        if requested == 0 {
+            return write!(f, "out of memory: the driver has no room for {resource}: {reason}");
+        }
         write!(f, "out of memory: {resource} could not provide {requested} bytes")?;
         if requested >= KIB {
             write!(f, " ({})", Size(requested))?;

@@ -80,6 +80,8 @@ fn verdict(
         // An absurd request exhausts the addresses too, but more of them would not help it.
         Refuser::Device if device_lacks(beyond_idle) => Cause::DeviceFull,
         _ if addresses_left.is_some() => Cause::AddressSpaceExhausted,
+        // The driver did not say how much it wanted, so whatever is free was too little.
+        Refuser::Device if bytes == 0 => Cause::DeviceFull,
         _ if enough_idle => Cause::Fragmented,
         _ if !under_cap => Cause::CapReached,
         Refuser::Device if device_lacks(bytes.saturating_add(DRIVER_MARGIN)) => {

@@ -2,11 +2,12 @@
 
 use std::ffi::c_void;
 
-use cuda_driver::LaunchConfig;
+use cuda_driver::{FunctionAttribute, LaunchConfig};
 
 use super::argument::Passed;
 use super::{Grid, Kernel, KernelArguments};
 use crate::base::{Error, Result};
+use crate::context::Need;
 use crate::memory::Access;
 use crate::ops::reach::{Engine, Route};
 use crate::runtime::Stream;
@@ -33,6 +34,10 @@ impl Stream {
     /// parameters in number or size. So is a buffer that this device has not been granted. A fault
     /// in the kernel shows in a later call.
     ///
+    /// A kernel with a larger stack than any before it takes device memory. If there is no room,
+    /// even once idle memory has been released, the error is
+    /// [`ErrorKind::OutOfMemory`](crate::ErrorKind::OutOfMemory).
+    ///
     /// # Safety
     /// - Each argument has its parameter's type.
     /// - The kernel stays within the views that it is given, and writes only the mutable ones.
@@ -56,19 +61,66 @@ impl Stream {
                     refusal,
                     #[inline(always)]
                     |config| {
-                        let submission = self.submit(passed.iter().filter_map(|it| it.memory))?;
-                        if let Some(capture) = submission.capture() {
-                            capture.keep(kernel.module().loaded());
-                        }
                         let pointers = room.point_at(passed);
-                        // SAFETY: the kernel is of this stream's context, the driver only reads the
-                        // values, and the buffers are ordered and outlive the work. The caller vouches
-                        // for the kernel.
-                        Ok(unsafe { submission.raw().launch(kernel.function(), config, pointers) }?)
+                        // SAFETY: the launch has been checked, and the caller vouches for the kernel.
+                        unsafe {
+                            match self.queue_kernel(kernel, config, passed, pointers) {
+                                Ok(()) => Ok(()),
+                                Err(error) => {
+                                    self.relaunch(error, kernel, config, passed, pointers)
+                                }
+                            }
+                        }
                     },
                 )
             },
         )
+    }
+
+    /// # Safety
+    /// As [`Stream::launch`]. The launch has passed its checks, and `pointers` are those of `passed`.
+    #[inline(always)]
+    unsafe fn queue_kernel(
+        &self,
+        kernel: &Kernel,
+        config: &LaunchConfig,
+        passed: &[Passed<'_>],
+        pointers: &mut [*mut c_void],
+    ) -> Result<()> {
+        let submission = self.submit(passed.iter().filter_map(|it| it.memory))?;
+        if let Some(capture) = submission.capture() {
+            capture.keep(kernel.module().loaded());
+        }
+        // SAFETY: the kernel is of this stream's context, the driver only reads the values, and the
+        // buffers are ordered and outlive the work. The caller vouches for the kernel.
+        Ok(unsafe { submission.raw().launch(kernel.function(), config, pointers) }?)
+    }
+
+    /// Makes room for a launch that failed for lack of it. The first submission has ended, so no
+    /// replay or sleep waits meanwhile.
+    ///
+    /// # Safety
+    /// As [`Stream::queue_kernel`].
+    #[cold]
+    #[inline(never)]
+    unsafe fn relaunch(
+        &self,
+        error: Error,
+        kernel: &Kernel,
+        config: &LaunchConfig,
+        passed: &[Passed<'_>],
+        pointers: &mut [*mut c_void],
+    ) -> Result<()> {
+        if !error.is_unexplained_shortage() {
+            return Err(error);
+        }
+        let need = match kernel.attribute(FunctionAttribute::LocalBytes) {
+            Ok(bytes @ 1..) => self.device().need_for_stacks(bytes as usize),
+            _ => Need::unknown("a launch"),
+        };
+        // SAFETY: passed on to the caller.
+        let mut launch = || unsafe { self.queue_kernel(kernel, config, passed, pointers) };
+        self.gpu().recover(error, need, &mut launch)
     }
 
     /// Checks a launch as [`Stream::launch`] does. Unless the grid is empty, `apply` then gets its

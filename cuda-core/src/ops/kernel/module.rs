@@ -12,7 +12,7 @@ use cuda_driver::{DevicePtr, Function};
 use super::Kernel;
 use super::image::{Image, Outline, linking_advice, needs_linking};
 use crate::base::{Error, ErrorKind, MemoryKind, Mutex, Rank, Result, close};
-use crate::context::{Guarded, Teardown};
+use crate::context::{Guarded, Need, Teardown};
 use crate::memory::{Allocation, Buffer, Extent, Readiness};
 use crate::runtime::{Device, Stream};
 
@@ -87,7 +87,10 @@ impl Device {
         // SAFETY: text ends in a NUL, and a binary's extents all lie within the copy.
         let load =
             || unsafe { cuda_driver::Module::load_image(self.context(), image.terminated()) };
-        let raw = self.gpu().with_reclaim(0, load).map_err(with_linking_advice)?;
+        let raw = self
+            .gpu()
+            .with_recovery(Need::unknown("a module"), load)
+            .map_err(with_linking_advice)?;
         Ok(Module(Arc::new(Loaded {
             raw: self.gpu().guard(Arc::new(raw)),
             lent_globals: Mutex::new(Rank::ModuleGlobals, HashSet::new()),
@@ -197,12 +200,14 @@ impl Module {
     fn find<T>(
         &self,
         name: &str,
-        ask: impl FnOnce(&std::ffi::CStr) -> cuda_driver::Result<T>,
+        ask: impl Fn(&std::ffi::CStr) -> cuda_driver::Result<T>,
     ) -> Result<Option<T>> {
         let symbol = CString::new(self.symbol(name)).ok().filter(|symbol| !symbol.is_empty());
-        match symbol.map(|symbol| ask(&symbol)).transpose() {
-            Err(error) if error.kind() == cuda_driver::ErrorKind::NotFound => Ok(None),
-            found => Ok(found?),
+        let Some(symbol) = symbol else { return Ok(None) };
+        // With lazy loading, this is when the code or the variable takes its memory.
+        match self.device().gpu().with_recovery(Need::unknown("a module"), || ask(&symbol)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            found => found.map(Some),
         }
     }
 

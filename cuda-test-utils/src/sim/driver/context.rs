@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::attributes::{MAX_THREADS_PER_MULTIPROCESSOR, MULTIPROCESSORS};
 use super::prelude::*;
 use crate::sim::model::capture::GLOBAL;
 use crate::sim::model::schedule::Coupling;
@@ -9,6 +10,13 @@ use crate::sim::{Leak, LeakKind};
 
 /// Stack size, printf buffer, heap, sync depth, pending launches, L2 fetch and persisting L2.
 const DEFAULT_LIMITS: [usize; 7] = [1024, 8_650_752, 8 << 20, 2, 2048, 64, 0];
+const STACK: usize = CUlimit::CU_LIMIT_STACK_SIZE.0 as usize;
+
+/// The device memory that stacks of this size take, beyond what a new context has.
+fn stack_memory(bytes_each: usize) -> u64 {
+    let threads = u64::from(MULTIPROCESSORS * MAX_THREADS_PER_MULTIPROCESSOR);
+    bytes_each.saturating_sub(DEFAULT_LIMITS[STACK]) as u64 * threads
+}
 
 pub(crate) struct Context {
     pub(crate) device: usize,
@@ -107,6 +115,27 @@ impl Call<'_> {
         self.context_status(context)
     }
 
+    fn resize_stacks(&mut self, context: usize, bytes_each: usize) -> Res {
+        let Context { device, limits, .. } = *self.context_or_current(context)?;
+        let (old, new) = (stack_memory(limits[STACK]), stack_memory(bytes_each));
+        self.space.charge(Place::Device(device), new.saturating_sub(old))?;
+        self.space.refund(Place::Device(device), old.saturating_sub(new));
+        self.context_or_current(context)?.limits[STACK] = bytes_each;
+        Ok(())
+    }
+
+    /// Raises the stack limit to what the kernels of `work` need, as their launch does.
+    pub(super) fn grow_stacks(&mut self, lane: LaneId, work: &Work) -> Res {
+        let context = self.schedule.lanes[lane].context;
+        match work {
+            Work::Kernel(call) if call.stack > self.context_or_current(context)?.limits[STACK] => {
+                self.resize_stacks(context, call.stack)
+            }
+            Work::Child(nodes) => nodes.iter().try_for_each(|it| self.grow_stacks(lane, &it.work)),
+            _ => Ok(()),
+        }
+    }
+
     fn open_context(&mut self, handle: usize, device: usize, flags: u32) {
         let context = Context {
             device,
@@ -144,6 +173,7 @@ impl Call<'_> {
         }
         if let Some(context) = self.contexts.remove(&handle) {
             self.space.refund(Place::Device(context.device), context.green_memory);
+            self.space.refund(Place::Device(context.device), stack_memory(context.limits[STACK]));
         }
     }
 
@@ -324,6 +354,9 @@ pub(super) fn set_limit(c: &mut Call<'_>, limit: CUlimit, value: usize) -> Res {
     const MAX_STACK: usize = 512 << 10;
     let fits = limit != CUlimit::CU_LIMIT_STACK_SIZE || value <= MAX_STACK;
     c.insist(fits, INVALID_VALUE, "the stack is larger than a thread's local memory")?;
+    if limit == CUlimit::CU_LIMIT_STACK_SIZE {
+        return c.resize_stacks(0, value);
+    }
     *c.context_or_current(0)?.limits.get_mut(limit.0 as usize).ok_or(UNSUPPORTED_LIMIT)? = value;
     Ok(())
 }

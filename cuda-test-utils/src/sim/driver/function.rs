@@ -68,6 +68,7 @@ pub(super) fn attribute(c: &mut Call<'_>, out: Ptr<i32>, attribute: A, handle: u
     let value = match attribute {
         A::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK => function.max_threads(),
         A::CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES => function.entry.static_shared,
+        A::CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES => function.entry.stack,
         A::CU_FUNC_ATTRIBUTE_NUM_REGS => 16,
         A::CU_FUNC_ATTRIBUTE_PTX_VERSION => function.target,
         A::CU_FUNC_ATTRIBUTE_BINARY_VERSION => 90,
@@ -83,7 +84,6 @@ pub(super) fn attribute(c: &mut Call<'_>, out: Ptr<i32>, attribute: A, handle: u
             function.allows_large_clusters.into()
         }
         A::CU_FUNC_ATTRIBUTE_CONST_SIZE_BYTES
-        | A::CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES
         | A::CU_FUNC_ATTRIBUTE_CACHE_MODE_CA
         | A::CU_FUNC_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE => 0,
         _ => return Err(INVALID_VALUE),

@@ -162,6 +162,7 @@ pub(super) fn launch(c: &mut Call<'_>, handle: usize, stream: usize) -> Res {
     let exec = c.exec(handle)?;
     let (graph, flags, last_launch) = (exec.graph.clone(), exec.flags, exec.last_launch.clone());
     let (mut lanes, disabled) = (exec.lanes.clone(), exec.disabled.clone());
+    graph.nodes.iter().try_for_each(|node| c.grow_stacks(origin, &node.work))?;
     c.couple(origin)?;
     // Launches of one graph never overlap.
     last_launch.inspect(|point| c.schedule.join(origin, point));

@@ -128,6 +128,9 @@ fn launch(
     let geometry =
         c.geometry(handle, config, green).inspect_err(|_| _ = c.captures.refuse_on(lane))?;
     let (name, work) = c.kernel_work(handle, geometry, green, pointers, extra)?;
+    if !c.captures.is_capturing(lane) {
+        c.grow_stacks(lane, &work)?;
+    }
     c.submit(lane, name, work)
 }
 
@@ -164,7 +167,8 @@ impl Call<'_> {
             return Err(self.unmodelled(&what));
         };
         let (module, device) = (function.module, self.device_of(function.context)?);
-        let call = KernelCall { body, module, device, green, geometry, params };
+        let stack = function.entry.stack as usize;
+        let call = KernelCall { stack, body, module, device, green, geometry, params };
         Ok((name, Work::Kernel(Arc::new(call))))
     }
 

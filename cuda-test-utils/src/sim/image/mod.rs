@@ -24,6 +24,8 @@ pub(crate) struct Entry {
     pub(crate) needs_cluster: bool,
     pub(crate) largest_cluster: Option<u32>,
     pub(crate) static_shared: u32,
+    /// The bytes of each thread's `.local` variables.
+    pub(crate) stack: u32,
 }
 
 pub(crate) struct Variable {

@@ -205,13 +205,14 @@ impl<'a> Parser<'a> {
                 other => return Err(self.unexpected(other)),
             }
         }
-        entry.static_shared = self.body()?;
+        [entry.static_shared, entry.stack] = self.body()?;
         Ok(entry)
     }
 
-    /// Checks each statement's opcode up to the closing brace. Returns the shared memory declared.
-    fn body(&mut self) -> Parsed<u32> {
-        let (mut depth, mut shared) = (1, 0u64);
+    /// Checks each statement's opcode up to the closing brace. Returns the shared and the local
+    /// memory declared.
+    fn body(&mut self) -> Parsed<[u32; 2]> {
+        let (mut depth, mut shared, mut local) = (1, 0u64, 0u64);
         while depth > 0 {
             match self.next()? {
                 "{" => depth += 1,
@@ -223,6 +224,7 @@ impl<'a> Parser<'a> {
                 }
                 ".loc" => self.skip_line(),
                 ".shared" => shared = shared.saturating_add(self.declaration()?.len),
+                ".local" => local = local.saturating_add(self.declaration()?.len),
                 word => {
                     let opcode = word.split('.').next().unwrap_or_default();
                     if opcode.is_empty() || OPCODES.split(' ').any(|known| known == opcode) {
@@ -233,7 +235,7 @@ impl<'a> Parser<'a> {
                 }
             }
         }
-        Ok(u32::try_from(shared).unwrap_or(u32::MAX))
+        Ok([shared, local].map(|bytes| u32::try_from(bytes).unwrap_or(u32::MAX)))
     }
 
     fn function(&mut self) -> Parsed<()> {

@@ -13,13 +13,15 @@ use bytemuck::Pod;
 
 use super::{Lent, LentMut, SharedStream};
 use crate::base::{Error, ErrorKind, MIB, MemoryKind, Result};
-use crate::context::{Gpu, Guarded, Teardown};
+use crate::context::{Gpu, Guarded, Need, Teardown};
 use crate::fit::ALIGNMENT;
 use crate::memory::{Buffer, View, ViewMut};
 use crate::runtime::{Device, Stream};
 
 /// What cuBLAS's manual recommends from Hopper on.
 const WORKSPACE: usize = 32 * MIB;
+/// With less than this free, a handle that cannot be made is put down to a lack of memory.
+const NEARLY_FULL: usize = 512 * MIB;
 
 /// A cuBLAS handle with a workspace, for any stream of its device, a capture's included.
 ///
@@ -91,12 +93,7 @@ impl Blas {
         }
         let device = workspace.home().device().clone();
         let (resting, gpu) = (device.to_cudarc()?.default_stream(), device.gpu());
-        // cudarc panics where it finds no library.
-        let create = || std::panic::catch_unwind(|| CudaBlas::new(resting.clone()));
-        let created = gpu.with_relaxed_capture(|| device.context().with_current(create))?;
-        let blas = created.map_err(|_| {
-            Error::of(ErrorKind::NotFound, "cuBLAS was not found; put it on the library path")
-        })??;
+        let blas = gpu.with_recovery(Need::unknown("cuBLAS"), || create(&device, &resting))?;
         let handle = Handle { blas: Mutex::new(Some(blas)), gpu: gpu.clone() };
         Ok(Self { handle: Arc::new(gpu.guard(handle)), workspace, resting })
     }
@@ -134,6 +131,19 @@ impl Blas {
             calls(&BlasCalls { blas: bound.blas, shared: &shared })
         })?
     }
+}
+
+fn create(device: &Device, stream: &Arc<CudaStream>) -> Result<CudaBlas> {
+    // cudarc panics where it finds no library.
+    let create = || std::panic::catch_unwind(|| CudaBlas::new(stream.clone()));
+    let created = device.context().with_current(create)?.map_err(|_| {
+        Error::of(ErrorKind::NotFound, "cuBLAS was not found; put it on the library path")
+    })?;
+    // cuBLAS has several codes for a device with no room for its own code and buffers.
+    let is_full = || device.memory_info().is_ok_and(|memory| memory.free < NEARLY_FULL);
+    created.map_err(|error| {
+        if is_full() { Error::new(ErrorKind::OutOfMemory, error) } else { error.into() }
+    })
 }
 
 struct Bound<'a> {
@@ -192,7 +202,8 @@ impl Drop for Handle {
 
 impl From<CublasError> for Error {
     fn from(error: CublasError) -> Self {
-        Self::new(ErrorKind::Other, error)
+        let is_short = error.0 == sys::cublasStatus_t::CUBLAS_STATUS_ALLOC_FAILED;
+        Self::new(if is_short { ErrorKind::OutOfMemory } else { ErrorKind::Other }, error)
     }
 }
 

@@ -23,6 +23,7 @@ mod lend;
 
 use std::sync::Arc;
 
+use ::cudarc::driver::sys::CUresult;
 use ::cudarc::driver::{CudaContext, CudaStream, DriverError};
 #[cfg(feature = "cublas")]
 pub use blas::{Blas, BlasCalls};
@@ -109,6 +110,7 @@ fn call_cudarc<R>(device: &Device, call: impl FnOnce() -> Result<R, DriverError>
 
 impl From<DriverError> for Error {
     fn from(error: DriverError) -> Self {
-        Self::new(ErrorKind::Other, error)
+        let is_short = error.0 == CUresult::CUDA_ERROR_OUT_OF_MEMORY;
+        Self::new(if is_short { ErrorKind::OutOfMemory } else { ErrorKind::Other }, error)
     }
 }

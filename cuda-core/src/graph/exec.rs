@@ -88,7 +88,13 @@ impl Executable {
     #[inline]
     fn launch_once(&mut self, stream: &Stream) -> Result<()> {
         let Resources { replays, host_functions, .. } = self.recorded.resources.get();
+        let peer_uses = replays.peer_uses.clone();
+        let _grants = peer_uses.as_ref().map(|_| stream.gpu().hold_grants()).transpose()?;
         replays.run(stream, || {
+            if let Some(uses) = &peer_uses {
+                // SAFETY: they are of the graph's own holdings.
+                unsafe { stream.check_grants(uses)? };
+            }
             host_functions.iter().for_each(|function| function.expect_call());
             // SAFETY: the graph holds all that it touches, and `run` has ordered the stream.
             let outcome = unsafe { self.exec.launch(stream.queue().raw()) }.map_err(Error::from);

@@ -73,7 +73,8 @@ impl Graph {
     /// Queues the graph's work on any stream of its device.
     ///
     /// # Errors
-    /// [`ErrorKind::Asleep`] if one of its buffers is asleep.
+    /// [`ErrorKind::Asleep`] if one of its buffers is asleep. [`ErrorKind::InvalidArgument`] while
+    /// its device lacks a grant that it had at the capture.
     #[inline]
     pub fn replay(&mut self, stream: &Stream) -> Result<()> {
         self.check_stream(stream)?;

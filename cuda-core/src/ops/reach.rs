@@ -8,16 +8,9 @@ use cuda_driver::{Access, DeviceId};
 
 use crate::base::{Error, MemoryKind, Result};
 use crate::context::GrantsHeld;
-use crate::memory::{Allocation, Use};
+pub(crate) use crate::memory::Engine;
+use crate::memory::{Allocation, PeerUse, Use};
 use crate::runtime::{Device, Stream};
-
-/// The driver asks different grants of these.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Engine {
-    Copy,
-    /// Kernels and fills.
-    Compute,
-}
 
 /// Memory, and what an operation does with it.
 pub(crate) type Operand<'a> = (&'a Allocation, Use);
@@ -28,6 +21,10 @@ pub(crate) enum Route<'a> {
     Direct(Option<GrantsHeld<'a>>),
     /// This is the first operand that the device does not reach.
     Blocked(Operand<'a>),
+}
+
+fn access_for(usage: Use) -> Access {
+    if usage == Use::Write { Access::ReadWrite } else { Access::Read }
 }
 
 impl Stream {
@@ -62,19 +59,54 @@ impl Stream {
 
     /// Memory that is asleep or another driver's passes here, and is refused when it is submitted.
     pub(crate) fn reaches(&self, engine: Engine, (memory, usage): Operand<'_>) -> Result<bool> {
-        if memory.is_local_to(self)
+        let Some(peer_use) = self.peer_use(engine, (memory, usage)) else { return Ok(true) };
+        // SAFETY: an allocation keeps its pool.
+        let is_granted = unsafe { self.is_granted(peer_use)? };
+        if is_granted && self.capture().is_some() {
+            memory.resource().note_peer_use(peer_use);
+        }
+        Ok(is_granted)
+    }
+
+    /// `None` if the use needs no grant.
+    pub(crate) fn peer_use(&self, engine: Engine, (memory, usage): Operand<'_>) -> Option<PeerUse> {
+        let needs_none = memory.is_local_to(self)
             || memory.size() == 0
             || memory.kind() == MemoryKind::Managed
-            || memory.origin().driver() != self.driver()
-        {
-            return Ok(true);
-        }
-        let gpu = self.gpu();
-        // SAFETY: an allocation keeps its pool.
-        let reach = gpu.with_relaxed_capture(|| unsafe { gpu.context().reach(memory.start()) })?;
+            || memory.origin().driver() != self.driver();
+        let (device, address) = (self.device().id(), memory.start());
+        (!needs_none).then_some(PeerUse { device, address, engine, usage })
+    }
+
+    /// # Safety
+    /// If the memory is a pool's, that pool outlives the call.
+    unsafe fn is_granted(&self, peer_use: PeerUse) -> Result<bool> {
+        let (gpu, PeerUse { address, engine, usage, .. }) = (self.gpu(), peer_use);
+        // SAFETY: passed on to the caller.
+        let reach = gpu.with_relaxed_capture(|| unsafe { gpu.context().reach(address) })?;
         let granted = reach.map(|it| if engine == Engine::Copy { it.copies } else { it.kernels });
-        let needed = if usage == Use::Write { Access::ReadWrite } else { Access::Read };
-        Ok(granted.is_none_or(|granted| granted >= needed))
+        Ok(granted.is_none_or(|granted| granted >= access_for(usage)))
+    }
+
+    /// Refuses a replay that would fault, since this device has lost a grant that it had at the capture.
+    ///
+    /// # Safety
+    /// The graph holds the memory of `uses`.
+    pub(crate) unsafe fn check_grants(&self, uses: &[PeerUse]) -> Result<()> {
+        let own = self.device().id();
+        for &peer_use in uses.iter().filter(|it| it.device == own) {
+            // SAFETY: held memory keeps its pool.
+            if !unsafe { self.is_granted(peer_use)? } {
+                return Err(Error::invalid(format!(
+                    "the graph needs Access::{:?} to another device's memory at {:?}, which has been \
+                     taken from device {}; grant it again, or capture a graph without that buffer",
+                    access_for(peer_use.usage),
+                    peer_use.address,
+                    own.ordinal()
+                )));
+            }
+        }
+        Ok(())
     }
 
     /// Runs `work` on a stream of a device that reaches the operand, at this point in this stream.
@@ -111,7 +143,7 @@ impl Stream {
             return error;
         }
         let (own, holder) = (self.device().id().ordinal(), holder.ordinal());
-        let access = if usage == Use::Write { Access::ReadWrite } else { Access::Read };
+        let access = access_for(usage);
         let what = if kind == MemoryKind::Device { "memory" } else { "pinned memory" };
         Error::invalid(format!(
             "device {own} needs Access::{access:?} to this {what} of device {holder}; grant it with \

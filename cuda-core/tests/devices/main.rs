@@ -3,5 +3,6 @@
 mod copies;
 mod grants;
 mod real;
+mod revoked;
 mod support;
 mod waits;

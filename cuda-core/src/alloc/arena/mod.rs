@@ -116,8 +116,7 @@ impl Arena {
     }
 
     /// Sets what `peer` may do with the arena's memory, now and as it grows. Taking access away
-    /// waits for the peer's work. Drop the peer's graphs that use the memory first, since a later
-    /// replay would fault.
+    /// waits for the peer's work, and its graphs that need the access then refuse to replay.
     ///
     /// # Errors
     /// [`ErrorKind::NotSupported`] if `peer` cannot reach this device.

@@ -156,8 +156,8 @@ impl Pool {
     /// Sets what another device may do with the pool's memory, allocated or yet to be. With
     /// [`Access::ReadWrite`], its streams may allocate from the pool too.
     ///
-    /// Taking access away waits for the peer's work. Drop the peer's graphs that use the memory
-    /// first, since a later replay would fault.
+    /// Taking access away waits for the peer's work, and its graphs that need the access then refuse
+    /// to replay.
     ///
     /// # Errors
     /// [`ErrorKind::NotSupported`](crate::ErrorKind::NotSupported) if `peer` cannot reach this

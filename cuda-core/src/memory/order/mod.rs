@@ -20,6 +20,7 @@ mod key;
 mod loan;
 #[cfg(all(test, loom))]
 mod loom_models;
+mod peer_uses;
 mod readers;
 mod replays;
 mod resource;
@@ -30,6 +31,7 @@ mod tracker;
 pub(crate) use captured::{Captured, OpenBody};
 pub(crate) use holdings::Holdings;
 pub(crate) use loan::Loan;
+pub(crate) use peer_uses::{Engine, PeerUse};
 pub(crate) use replays::Replays;
 pub(super) use resource::Resource;
 pub(crate) use submission::Access;

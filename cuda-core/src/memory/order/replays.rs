@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::board::Board;
 use super::groups::GraphId;
-use super::{ASLEEP, Holdings};
+use super::{ASLEEP, Holdings, PeerUse};
 use crate::base::Result;
 use crate::context::{DriverState, Gate, StreamId, Ticket};
 use crate::runtime::{Operation, Stream};
@@ -20,6 +20,7 @@ pub(crate) struct Replays {
     gates: Vec<Arc<Gate>>,
     /// A stream that all the gates know.
     known_to_gates: Option<StreamId>,
+    pub(crate) peer_uses: Option<Arc<[PeerUse]>>,
 }
 
 impl Replays {
@@ -45,7 +46,16 @@ impl Replays {
         gates.sort_unstable_by_key(Arc::as_ptr);
         gates.dedup_by_key(|gate| Arc::as_ptr(gate));
         gates.shrink_to_fit();
-        Self { id, shared: shared.clone(), holdings, inherited: None, gates, known_to_gates: None }
+        let peer_uses = holdings.peer_uses();
+        Self {
+            id,
+            shared: shared.clone(),
+            peer_uses,
+            holdings,
+            inherited: None,
+            gates,
+            known_to_gates: None,
+        }
     }
 
     pub(crate) fn holdings(&self) -> &Holdings {

@@ -34,6 +34,8 @@ pub(super) struct Tracked {
     pub(super) gate: Option<Arc<Gate>>,
     /// Closed while a virtual buffer changes its own mappings or sleeps. It knows no stream.
     pub(super) own_gate: Option<Arc<Gate>>,
+    /// One for each other device whose graphs have been given it.
+    pub(super) peer_uses: Vec<super::PeerUse>,
     pub(super) bar: Option<Bar>,
     pub(super) is_read_only: bool,
     pub(super) is_frozen: bool,
@@ -56,6 +58,7 @@ impl Tracker {
             open_writers: 0,
             gate,
             own_gate: None,
+            peer_uses: Vec::new(),
             bar: None,
             is_read_only: false,
             is_frozen: false,

@@ -123,7 +123,7 @@ impl Stream {
         self.gpu().recover(error, need, &mut launch)
     }
 
-    /// Checks a launch as [`Stream::launch`] does. Unless the grid is empty, `apply` then gets its
+    /// Checks a launch for a graph, as [`Stream::launch`] does. Unless the grid is empty, `apply` then gets its
     /// shape, its accesses, and a pointer to each value.
     pub(crate) fn prepare_launch(
         &self,
@@ -135,7 +135,14 @@ impl Stream {
         let refusal = |sizes: &[usize]| mismatch(kernel, sizes, &arguments);
         arguments.lend(|passed, room| {
             let accesses = Vec::from_iter(passed.iter().filter_map(|it| it.memory));
-            let apply = |config: &LaunchConfig| apply(config, &accesses, room.point_at(passed));
+            let apply = |config: &LaunchConfig| {
+                for operand in passed.iter().filter_map(|it| it.operand) {
+                    if let Some(peer_use) = self.peer_use(Engine::Compute, operand) {
+                        operand.0.resource().note_peer_use(peer_use);
+                    }
+                }
+                apply(config, &accesses, room.point_at(passed))
+            };
             self.check_launch(kernel, grid, passed, refusal, apply)
         })
     }

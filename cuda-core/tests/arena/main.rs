@@ -2,6 +2,7 @@
 #![cfg(target_os = "linux")]
 
 mod caps;
+mod default_cap;
 mod failures;
 mod footprint;
 mod hits;

@@ -4,6 +4,7 @@ use std::time::Duration;
 use cuda_driver::{DeviceAttribute, PhysicalProperties};
 
 use super::Arena;
+use super::cap::{SharedCap, check_size};
 use super::policy::Policy;
 use super::state::{Core, Mode};
 use crate::backing::Staging;
@@ -86,18 +87,20 @@ impl ArenaBuilder {
     /// - [`ErrorKind::InvalidArgument`]: the cap or the chunk size is less than one granule.
     /// - [`ErrorKind::NotSupported`]: the device has no virtual memory management.
     pub fn build(self) -> Result<Arena> {
+        let cap = SharedCap::new(self.cap);
+        self.build_under(cap)
+    }
+
+    fn build_under(self, cap: Arc<SharedCap>) -> Result<Arena> {
         let granularity = self.granularity()?;
         for (option, bytes) in [("cap", self.cap), ("chunk size", self.chunk_size)] {
-            if let Some(bytes) = bytes.filter(|&bytes| (bytes as u64) < granularity) {
-                return Err(Error::invalid(format!(
-                    "an arena's {option} must be at least {granularity} bytes, not {bytes}"
-                )));
+            if let Some(bytes) = bytes {
+                check_size(option, bytes, granularity)?;
             }
         }
-        let total = self.gpu.context().device().total_memory()?;
-        let limit = self.cap.map_or(total, |cap| cap.min(total)) as u64;
-        let policy = Policy::new(granularity, limit, self.chunk_size.map(|bytes| bytes as u64));
-        let core = Core::new(&self.staging, &self.gpu, policy, self.cap, self.mode, self.label);
+        let device_memory = self.gpu.context().device().total_memory()?;
+        let policy = Policy { granularity, cap, device_memory, chunk_size: self.chunk_size };
+        let core = Core::new(&self.staging, &self.gpu, policy, self.mode, self.label);
         Ok(Arena::new(core, self.max_wait))
     }
 
@@ -131,7 +134,13 @@ impl Arena {
     }
 
     /// For graphs' temporaries. It asks nothing of its streams while they capture.
+    ///
+    /// With no cap of its own, it is under that of the device's default arena.
     pub(crate) fn for_graphs(device: &Device, cap: Option<usize>) -> Result<Self> {
-        ArenaBuilder { cap, mode: Mode::Graphs, ..Self::builder(device) }.build()
+        let builder = ArenaBuilder { cap, mode: Mode::Graphs, ..Self::builder(device) };
+        match cap {
+            Some(_) => builder.build(),
+            None => builder.build_under(device.arena()?.core().policy.cap.clone()),
+        }
     }
 }

@@ -86,7 +86,7 @@ impl<'a> Miss<'a> {
         is_short: bool,
     ) -> Plan {
         let (policy, size, finished) =
-            (self.core.policy, self.size, self.stream.timeline().finished());
+            (&self.core.policy, self.size, self.stream.timeline().finished());
         self.gains_seen = state.gains();
         let under_cap = state.reserved.room() as u64;
         let room = under_cap.min(device_room) / policy.granularity * policy.granularity;
@@ -132,7 +132,11 @@ impl<'a> Miss<'a> {
         claim: Claim,
     ) -> Result<Grown> {
         let (core, bytes) = (self.core, claim.vacant.iter().map(length).sum::<u64>() as usize);
-        assert!(state.reserved.charge(bytes), "a claim fits under the cap");
+        if !state.reserved.charge(bytes) {
+            // Since the plan, the cap has been lowered, or another arena under it has grown.
+            self.put_back(&mut state, region, claim);
+            return Ok(Grown::TryAgain);
+        }
         let mut runs: Result<Vec<MappedRun>> = Ok(Vec::new());
         if bytes > 0 {
             let (addresses, grants) = (state.space(region).addresses.clone(), state.grants.clone());

@@ -86,7 +86,7 @@ impl<'a> Miss<'a> {
     }
 
     fn could_ever_fit(&self, state: &mut ArenaState) -> bool {
-        let fits_beside = |live: u64| self.size.saturating_add(live) <= self.core.policy.limit;
+        let fits_beside = |live: u64| self.size.saturating_add(live) <= self.core.policy.limit();
         fits_beside(state.borrowers.quotas()) || fits_beside(state.borrowers.settle())
     }
 
@@ -224,7 +224,12 @@ impl<'a> Miss<'a> {
                 self.refusals = self.refusals.min(1);
                 continue;
             }
-            let Some(tickets) = self.worth_waiting_for()? else { return Ok(None) };
+            let waits = self.worth_waiting_for()?;
+            // Another arena's work is waited for only if none of this one's can help.
+            if self.take_from_siblings(if waits.is_some() { Duration::ZERO } else { patience })? {
+                continue;
+            }
+            let Some(tickets) = waits else { return Ok(None) };
             if tickets.is_empty() && free_looks.next().is_some() {
                 continue;
             }
@@ -234,6 +239,12 @@ impl<'a> Miss<'a> {
             let _span = slow_path!("wait", until = "memory is freed");
             wait_briefly(&tickets)?;
         }
+    }
+
+    /// Makes room under a cap that other arenas share, and says whether there is any more.
+    fn take_from_siblings(&self, patience: Duration) -> Result<bool> {
+        let could_help = !self.device_is_short && self.could_ever_fit(&mut *self.lock()?);
+        Ok(could_help && self.core.take_from_siblings(self.size, patience)?)
     }
 
     /// One round of all that can be done without waiting.

@@ -6,6 +6,7 @@ mod access;
 mod allocate;
 mod borrowers;
 mod builder;
+mod cap;
 mod graph_pool;
 mod graph_share;
 mod grow;
@@ -80,7 +81,8 @@ pub struct ArenaStats {
     /// The most that `live` has been. Exact with one stream. With several it is never too low, and is
     /// too high by at most 1/32 and 1 MiB.
     pub peak_live: usize,
-    /// Device memory, in use or not. This is what the cap limits.
+    /// Device memory, in use or not. This is what the cap limits, together with graphs' temporaries
+    /// in a device's default arena.
     pub reserved: usize,
     /// The most that `reserved` has been.
     pub peak_reserved: usize,
@@ -165,7 +167,7 @@ impl Arena {
     /// Puts memory behind the live buffers again. If the arena is awake, this does nothing.
     ///
     /// # Errors
-    /// [`ErrorKind::OutOfMemory`] if the device is too full. The arena stays asleep, with its
+    /// [`ErrorKind::OutOfMemory`] if the device or the cap has no room. The arena stays asleep, with its
     /// contents, and a later call may succeed.
     pub fn wake(&self) -> Result<()> {
         self.core().gpu.with_relaxed_capture(|| self.core().wake())

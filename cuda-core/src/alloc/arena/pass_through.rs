@@ -31,7 +31,7 @@ pub(super) fn allocate(
     gpu.shared().run_deferred();
     let mut state = core.lock();
     let shortage = state.shortage(core.mode, bytes);
-    let fits = bytes as u64 <= core.policy.limit && state.reserved.charge(bytes);
+    let fits = bytes as u64 <= core.policy.limit() && state.reserved.charge(bytes);
     drop(state);
     if !fits {
         return Err(gpu.over_cap(shortage));

@@ -1,18 +1,22 @@
 //! How much to map, to reserve and to lend at a time.
 
+use std::sync::Arc;
+
+use super::cap::SharedCap;
 use crate::fit::{Span, length};
 use crate::runtime::Region;
 
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Debug)]
 pub(super) struct Policy {
     /// The driver maps multiples of this.
     pub(super) granularity: u64,
-    /// The most memory that the arena could ever hold: its cap, or the whole device.
-    pub(super) limit: u64,
-    largest_chunk: u64,
+    pub(super) cap: Arc<SharedCap>,
+    pub(super) device_memory: usize,
+    /// As the user gave it.
+    pub(super) chunk_size: Option<usize>,
 }
 
 impl Policy {
@@ -32,13 +36,19 @@ impl Policy {
     /// Before mapping this much, the device is asked whether it has it.
     pub(super) const WORTH_ASKING: u64 = 256 * MIB;
 
-    pub(super) fn new(granularity: u64, limit: u64, chunk_size: Option<u64>) -> Self {
-        let wanted = chunk_size.unwrap_or((limit / Self::CHUNKS_IN_LIMIT).min(Self::LARGEST_CHUNK));
-        Self { granularity, limit, largest_chunk: (wanted / granularity).max(1) * granularity }
+    /// The most memory that the arena could hold: its cap, or the whole device.
+    #[inline]
+    pub(super) fn limit(&self) -> u64 {
+        self.cap.limit().min(self.device_memory) as u64
     }
 
     fn chunk(&self, region: Region) -> u64 {
-        if region == Region::Fine { self.granularity } else { self.largest_chunk }
+        if region == Region::Fine {
+            return self.granularity;
+        }
+        let usual = (self.limit() / Self::CHUNKS_IN_LIMIT).min(Self::LARGEST_CHUNK);
+        let wanted = self.chunk_size.map_or(usual, |bytes| bytes as u64);
+        (wanted / self.granularity).max(1) * self.granularity
     }
 
     /// The least that a region of `mapped` bytes maps for a block, when memory is plentiful.
@@ -59,7 +69,7 @@ impl Policy {
     /// How many addresses to add for a block of `size` to a region that has `held`: it doubles.
     pub(super) fn addresses_for(&self, size: u64, held: u64) -> u64 {
         let unit = Self::RESERVATION_UNIT.next_multiple_of(self.granularity);
-        size.max(held.min(self.limit / 2)).next_multiple_of(unit)
+        size.max(held.min(self.limit() / 2)).next_multiple_of(unit)
     }
 
     /// How much to lend for a block of `size` to a heap that has `borrowed` in that region. Small

@@ -113,6 +113,11 @@ impl Core {
 
     /// Hands back what is idle and finished with, and returns how much memory that was.
     pub(super) fn trim(&self) -> Result<u64> {
+        self.trim_up_to(u64::MAX)
+    }
+
+    /// Like [`Core::trim`], and stops at the first chunk that makes up `bytes`.
+    pub(super) fn trim_up_to(&self, bytes: u64) -> Result<u64> {
         let _span = slow_path!("trim", holder = self.mode.name());
         let may_trim = |state: &ArenaState| {
             state.phase == Phase::Awake && (self.mode != Mode::GraphPool || state.graphs == 0)
@@ -128,8 +133,14 @@ impl Core {
         drop(state);
         self.poll_parked()?;
         let state = self.lock();
-        let idle =
+        let mut idle =
             if may_trim(&state) { state.idle_chunks(self.policy.granularity) } else { Vec::new() };
+        let mut lacking = bytes;
+        idle.retain(|(_, span)| {
+            let is_needed = lacking > 0;
+            lacking = lacking.saturating_sub(length(span));
+            is_needed
+        });
         let released = self.release(state, idle)?;
         self.release_addresses(|_| true);
         Ok(released)

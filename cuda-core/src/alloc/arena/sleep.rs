@@ -188,13 +188,19 @@ impl Core {
         let map = |(region, run): &(Region, Vec<Span>)| {
             self.map(&addresses[*region as usize], run, &grants)
         };
-        let mapped =
-            self.gpu.with_reclaim(bytes, || runs.iter().map(map).collect::<Result<Vec<_>>>());
+        // Meanwhile the cap may have been lowered, or graphs may have taken some of it.
+        let is_charged = self.lock().reserved.charge(bytes);
+        let mapped = if is_charged {
+            self.gpu.with_reclaim(bytes, || runs.iter().map(map).collect::<Result<Vec<_>>>())
+        } else {
+            Err(Error::of(ErrorKind::OutOfMemory, "the cap has no room for the sleeping buffers"))
+        };
         let restored = mapped.and_then(|mapped| backup.restore(&self.staging, mapped, ()));
         let mut state = self.lock();
         let (mapped, ()) = match restored {
             Ok(restored) => restored,
             Err(error) => {
+                state.reserved.refund(if is_charged { bytes } else { 0 });
                 state.backup = backup;
                 return Err(error);
             }
@@ -204,7 +210,6 @@ impl Core {
                 .into_iter()
                 .for_each(|it| state.space(*region).replace_chunk(it));
         }
-        assert!(state.reserved.charge(bytes), "what was under the cap still is");
         state.note_reserved();
         self.gate.open();
         state.set_phase(self, Phase::Awake);

@@ -6,10 +6,11 @@ use cuda_driver::{Access, DevicePtr, PhysicalMemory, PhysicalProperties};
 
 use super::ArenaStats;
 use super::borrowers::Borrowers;
+use super::cap::Reserved;
 use super::policy::Policy;
 use super::space::Space;
 use crate::backing::{Addresses, Backup, Grant, MappedRun, Staging};
-use crate::base::{Cap, Guard, Mutex, Rank, Result, Shortage, Usage};
+use crate::base::{Guard, Mutex, Rank, Result, Shortage, Usage};
 use crate::context::{
     Gate, Gpu, Guarded, Label, LedgerEntry, Pending, Phase, StreamId, Teardown, Ticket,
 };
@@ -59,7 +60,7 @@ pub(super) struct ArenaState {
     pub(super) last_asked: Option<StreamId>,
     pub(super) borrowers: Borrowers,
     /// The chunks, with those that are being mapped or unmapped, or else the buffers in pass-through.
-    pub(super) reserved: Cap,
+    pub(super) reserved: Reserved,
     pub(super) peak_reserved: usize,
     /// Threads that are mapping or unmapping.
     pub(super) operations_in_flight: usize,
@@ -82,7 +83,6 @@ impl Core {
         staging: &Arc<Staging>,
         gpu: &Gpu,
         policy: Policy,
-        cap: Option<usize>,
         mode: Mode,
         label: Label,
     ) -> Arc<Self> {
@@ -93,7 +93,7 @@ impl Core {
             parked: Pending::default(),
             last_asked: None,
             borrowers: Borrowers::new(slot),
-            reserved: Cap::new(cap),
+            reserved: Reserved::new(&policy.cap),
             peak_reserved: 0,
             operations_in_flight: 0,
             grants: vec![(gpu.location(), Access::ReadWrite)],
@@ -116,6 +116,7 @@ impl Core {
             gate: Arc::default(),
             state,
         });
+        core.policy.cap.join(&core);
         gpu.add_cache(&core, label);
         core
     }
@@ -189,7 +190,9 @@ impl ArenaState {
     }
 
     pub(super) fn shortage(&mut self, mode: Mode, bytes: usize) -> Shortage {
-        Shortage::of_memory(mode.name(), bytes, self.usage(mode))
+        let mut usage = self.usage(mode);
+        usage.live += self.reserved.used_by_others();
+        Shortage::of_memory(mode.name(), bytes, usage)
     }
 }
 

@@ -9,6 +9,7 @@ use crate::ErrorKind;
 use crate::drop_hook::DropHook;
 use crate::error::Cause;
 use crate::fork::Lineage;
+use crate::host_memory::HostProbe;
 use crate::log::{self, Listener};
 use crate::open_captures::OpenCaptures;
 use crate::pool::Gate;
@@ -34,6 +35,7 @@ struct Loaded {
     version: Version,
     lineage: Lineage,
     drop_hook: DropHook,
+    host_probe: HostProbe,
     gate: Gate,
     open_captures: OpenCaptures,
     listener: Option<Listener>,
@@ -102,9 +104,17 @@ impl Driver {
         }
         let version = Version::from_raw(raw.max(0).unsigned_abs());
         let lineage = Lineage::watch();
-        let (drop_hook, gate, open_captures) = Default::default();
-        let loaded =
-            Loaded { api, version, lineage, drop_hook, gate, open_captures, listener: None };
+        let (drop_hook, host_probe, gate, open_captures) = Default::default();
+        let loaded = Loaded {
+            api,
+            version,
+            lineage,
+            drop_hook,
+            host_probe,
+            gate,
+            open_captures,
+            listener: None,
+        };
         let mut driver = Self(Arc::new(loaded));
         driver.require("this library", Version::OLDEST_SUPPORTED)?;
         // SAFETY: zero is the only valid argument.
@@ -160,6 +170,10 @@ impl Driver {
 
     pub(crate) fn drop_hook(&self) -> &DropHook {
         &self.0.drop_hook
+    }
+
+    pub(crate) fn host_probe(&self) -> &HostProbe {
+        &self.0.host_probe
     }
 
     pub(crate) fn gate(&self) -> &Gate {

@@ -19,6 +19,7 @@ mod fork;
 mod graph;
 mod graph_node;
 mod green;
+mod host_memory;
 #[cfg(target_os = "linux")]
 mod ipc;
 mod library_file;
@@ -53,6 +54,7 @@ pub use event::{Event, EventFlags};
 pub use graph::{CaptureMode, CaptureStatus, Graph, GraphExec, GraphMemoryCounter};
 pub use graph_node::{Condition, Conditional, GraphNode};
 pub use green::{GreenContext, SmGroup};
+pub use host_memory::HostMemory;
 #[cfg(target_os = "linux")]
 pub use ipc::ImportedMemory;
 pub use limit::Limit;

@@ -56,10 +56,7 @@ impl TestDriver {
             None => gpu().or_else(|error: Error| match error.kind() {
                 ErrorKind::NoDriver | ErrorKind::NoDevice => {
                     let machine = machine_from_env()?;
-                    Ok(Self {
-                        driver: initialise(machine.api())?,
-                        backend: Backend::StandIn(machine),
-                    })
+                    Self::new(machine.api(), Backend::StandIn(machine))
                 }
                 _ => Err(error),
             }),
@@ -68,7 +65,15 @@ impl TestDriver {
 
     /// The driver of a simulated machine, whatever the environment says.
     pub fn simulated(machine: Machine) -> Result<Self> {
-        Ok(Self { driver: initialise(machine.api())?, backend: Backend::Simulator(machine) })
+        Self::new(machine.api(), Backend::Simulator(machine))
+    }
+
+    fn new(api: DriverApi, backend: Backend) -> Result<Self> {
+        let this = Self { driver: initialise(api)?, backend };
+        if let Some(machine) = this.machine() {
+            machine.stand_in_for_host(&this.driver);
+        }
+        Ok(this)
     }
 
     /// The driver.
@@ -133,7 +138,7 @@ impl TestDriver {
     /// The same driver behind a table of its own, and so with its own hook and open devices.
     #[cfg(feature = "driver")]
     pub(crate) fn rewired(self, wrap: impl FnOnce(DriverApi) -> DriverApi) -> Result<Self> {
-        Ok(Self { driver: initialise(wrap(self.driver.api().clone()))?, ..self })
+        Self::new(wrap(self.driver.api().clone()), self.backend)
     }
 }
 

@@ -85,9 +85,7 @@ impl MemoryResource for PlainPinned {
         let (stream, bytes) = (stream.for_allocation()?, bytes.get());
         let (gpu, flags) = (stream.gpu(), PinnedFlags::PORTABLE | PinnedFlags::DEVICE_MAP);
         let memory = gpu
-            .with_relaxed_capture(|| {
-                PinnedMemory::allocate(gpu.context(), bytes, self.flags | flags)
-            })
+            .pin(bytes, || PinnedMemory::allocate(gpu.context(), bytes, self.flags | flags))
             .map_err(|error| gpu.explain_on_host(error, shortage("cuMemHostAlloc", bytes)))?;
         Ok(Allocation::of_pinned_memory(stream, memory)?.listed_as(NAME))
     }

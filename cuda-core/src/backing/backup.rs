@@ -92,6 +92,10 @@ fn pieces(span: Span) -> impl Iterator<Item = Span> {
     span.clone().step_by(PIECE as usize).map(move |start| start..span.end.min(start + PIECE))
 }
 
+fn total<'a>(spans: impl IntoIterator<Item = &'a Span>) -> usize {
+    spans.into_iter().map(length).sum::<u64>() as usize
+}
+
 fn extent(span: &Span) -> (DevicePtr, usize) {
     (DevicePtr::from_raw(span.start), length(span) as usize)
 }
@@ -110,7 +114,10 @@ impl Backup {
         unsafe {
             match keep {
                 Keep::Pageable if !parts.is_empty() => Self::save_pageable(staging, parts),
-                Keep::In(store) if !parts.is_empty() => Self::save_in(staging, store, parts),
+                Keep::In(store) if !parts.is_empty() => {
+                    let bytes = total(&parts).saturating_sub(Self::kept_in(store, staging, &parts));
+                    store.with_room_for(bytes, || Self::save_in(staging, store, parts))
+                }
                 _ => Ok(Self(parts.into_iter().map(|part| (part, Contents::Zeros)).collect())),
             }
         }
@@ -119,6 +126,7 @@ impl Backup {
     /// # Safety
     /// The parts stay mapped during the call.
     unsafe fn save_pageable(staging: &Staging, parts: Vec<Span>) -> Result<Self> {
+        let _claim = staging.gpu().claim_host_memory_for("a sleep's backup", total(&parts))?;
         let room = |span: Span| Ok((with_room_for(extent(&span).1)?, span));
         let mut saved: Vec<(Vec<u8>, Span)> =
             parts.into_iter().flat_map(pieces).map(room).collect::<Result<_>>()?;
@@ -136,6 +144,13 @@ impl Backup {
             (span, Contents::Pageable(room))
         };
         Ok(Self(saved.into_iter().map(filled).collect()))
+    }
+
+    /// The bytes of `parts` that `store` holds already.
+    fn kept_in(store: &BackupStore, staging: &Staging, parts: &[Span]) -> usize {
+        let frozen = parts.iter().flat_map(|part| staging.frozen().within(part));
+        let kept = frozen.filter(|(_, frozen)| store.copies_of(frozen).is_some());
+        kept.map(|(span, _)| length(&span) as usize).sum()
     }
 
     /// # Safety

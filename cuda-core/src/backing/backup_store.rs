@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 use rustc_hash::FxHashMap;
 
 use super::{FrozenSpan, Lease, PinnedSlabs};
-use crate::base::{Mutex, Rank, Result};
+use crate::base::{Mutex, OutOfMemoryCause, Rank, Result};
 use crate::context::Gpu;
 use crate::fit::Span;
 
@@ -33,6 +33,27 @@ impl BackupStore {
     pub(crate) fn slabs(&self) -> Result<&Arc<PinnedSlabs>> {
         self.frozen.enter(self.gpu().driver())?.retain(|_, (span, _)| span.strong_count() > 0);
         Ok(&self.slabs)
+    }
+
+    /// Runs `save`, which takes about `bytes` of the slabs. A host that has too little is not left full
+    /// of idle slabs.
+    pub(super) fn with_room_for<R>(
+        &self,
+        bytes: usize,
+        save: impl FnOnce() -> Result<R>,
+    ) -> Result<R> {
+        let (slabs, gpu) = (self.slabs()?, self.gpu());
+        let before = slabs.known_usage();
+        // Past the cap, the cap is the error to give.
+        let grows = bytes > before.cached && bytes <= slabs.cap.saturating_sub(before.live);
+        let claim = || gpu.claim_host_memory_for(slabs.name, bytes - before.cached);
+        let _claim = grows.then(claim).transpose()?;
+        save().inspect_err(|error| {
+            // Another process has taken the room meanwhile.
+            if error.out_of_memory().is_some_and(|it| it.cause == OutOfMemoryCause::HostFull) {
+                gpu.report(slabs.trim().map(drop));
+            }
+        })
     }
 
     pub(super) fn copies_of(&self, frozen: &Weak<FrozenSpan>) -> Option<Copies> {

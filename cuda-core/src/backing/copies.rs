@@ -59,14 +59,17 @@ impl Source<'_> {
 }
 
 impl Staging {
-    /// Queues the copy of a short slice, and says whether it was short enough. The target is device
-    /// memory: the driver refuses this call for a host pool's.
+    /// Queues the copy of a short slice, and says whether it could. The target is device memory: the
+    /// driver refuses this call for a host pool's.
     ///
     /// # Safety
     /// As [`Staging::upload`].
     #[inline]
     pub(crate) unsafe fn upload_short(queue: &Queue, source: &[u8], to: DevicePtr) -> Result<bool> {
-        // SAFETY: each room is large enough, and the caller vouches for the target.
+        if !queue.gpu().host_link().needs_staging {
+            return Ok(false);
+        }
+        // SAFETY: each room is large enough, the driver stages it, and the caller vouches for the target.
         unsafe {
             match source.len() {
                 ..=TINY => through_stack::<TINY>(queue, source, to).map(|()| true),
@@ -221,7 +224,7 @@ impl Staging {
 /// The slice itself may be pinned, and the driver would then read it later.
 ///
 /// # Safety
-/// As [`Staging::upload`]. The slice has at most `ROOM` bytes.
+/// As [`Staging::upload`]. The slice has at most `ROOM` bytes, and the device cannot read pageable memory.
 #[inline(never)]
 unsafe fn through_stack<const ROOM: usize>(
     queue: &Queue,

@@ -30,7 +30,7 @@ impl KeptBytes {
         let pin = || PinnedMemory::allocate(gpu.context(), bytes, PinnedFlags::empty());
         Ok(match lease {
             Some(lease) => Self::Leased(lease),
-            None => Self::Alone(gpu.guard(gpu.with_relaxed_capture(pin)?)),
+            None => Self::Alone(gpu.guard(gpu.pin(bytes, pin)?)),
         })
     }
 

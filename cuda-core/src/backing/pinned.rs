@@ -158,7 +158,7 @@ impl PinnedSlabs {
         books.operations_in_flight += 1;
         drop(books);
         let pin = || PinnedMemory::allocate(self.gpu.context(), size, PinnedFlags::PORTABLE);
-        let memory = self.gpu.with_relaxed_capture(pin);
+        let memory = self.gpu.pin(size, pin);
         let mut books = self.books.lock();
         books.operations_in_flight -= 1;
         let memory = memory.inspect_err(|_| books.cap.refund(size))?;

@@ -112,7 +112,7 @@ impl Gpu {
     /// too little. Zero is for an unknown amount. Says whether it freed any.
     pub(crate) fn reclaim(&self, bytes: usize) -> bool {
         let _span = slow_path!("reclaim", bytes = bytes);
-        let free = || self.with_relaxed_capture(|| self.context().memory_info()).map(|it| it.free);
+        let free = || self.memory_info().map(|it| it.free);
         let lacks = || free().is_ok_and(|free| bytes == 0 || free < bytes.saturating_add(MARGIN));
         let mut any_is_freed = self.shared().run_deferred();
         let on_device = self.caches().holding().filter(|(_, holder)| holder.takes_device_memory());

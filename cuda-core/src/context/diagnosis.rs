@@ -131,13 +131,16 @@ impl Gpu {
         let evidence = Evidence {
             shortage,
             refuser,
-            device: self.with_relaxed_capture(|| self.context().memory_info()).ok(),
+            device: self.memory_info().ok(),
             addresses_left: match refuser {
                 Refuser::Cap | Refuser::Budget => None,
                 Refuser::Device | Refuser::Host => self.addresses_short_of(shortage.addresses),
             },
         };
         let mut report = OutOfMemory::new(&evidence, self.ledger().holders());
+        if refuser == Refuser::Host {
+            report.host_available = self.driver().host_memory().map(|host| host.allowed);
+        }
         report.memory_holders = self.memory_holders();
         let Listeners { hook, recorder } = self.observers().set.lock().clone();
         report.holders = recorder.map(|recorder| recorder.largest_holders()).unwrap_or_default();

@@ -14,7 +14,7 @@ use super::ledger::Ledger;
 use super::leftovers::Leftovers;
 use super::peers::GrantUses;
 use super::splits::Splits;
-use super::{DriverState, Guarded, Teardown, Timeline};
+use super::{DriverState, Guarded, HostLink, Teardown, Timeline};
 use crate::base::{Error, Mutex, Rank, Result, report_drop_error};
 
 /// The first driver that can mark a whole context's work with an event.
@@ -27,6 +27,7 @@ struct GpuState {
     driver: Driver,
     shared: Arc<DriverState>,
     timelines: Mutex<Vec<Weak<Timeline>>>,
+    host_link: HostLink,
     ledger: Ledger,
     caches: Caches,
     observers: Observers,
@@ -63,13 +64,14 @@ impl WeakGpu {
 }
 
 impl Gpu {
-    pub(crate) fn new(context: Context, shared: &Arc<DriverState>) -> Self {
+    pub(crate) fn new(context: Context, host_link: HostLink, shared: &Arc<DriverState>) -> Self {
         let driver = context.driver().clone();
         let handles = Handles { leftovers: Leftovers::new(&driver), context: LastUse(context) };
         Self(Arc::new(GpuState {
             driver,
             shared: shared.clone(),
             timelines: Mutex::new(Rank::Streams, Vec::new()),
+            host_link,
             ledger: Ledger::default(),
             caches: Caches::default(),
             observers: Observers::default(),
@@ -125,6 +127,11 @@ impl Gpu {
 
     pub(crate) fn location(&self) -> Location {
         Location::Device(self.context().device().id())
+    }
+
+    #[inline]
+    pub(crate) fn host_link(&self) -> HostLink {
+        self.0.host_link
     }
 
     pub(crate) fn ledger(&self) -> &Ledger {

@@ -6,6 +6,7 @@ mod diagnosis;
 mod gate;
 mod gpu;
 mod green;
+mod host;
 mod ledger;
 mod leftovers;
 #[cfg(all(test, loom))]
@@ -28,6 +29,7 @@ pub(crate) use diagnosis::Census;
 pub(crate) use gate::{Activity, Gate, IfAsleep, InProgress, Pass};
 pub(crate) use gpu::{Gpu, WeakGpu};
 pub(crate) use green::Green;
+pub(crate) use host::{HostClaim, HostLink, LARGE_ON_HOST};
 pub(crate) use ledger::LedgerEntry;
 #[cfg(all(test, loom))]
 pub(crate) use loom_models::{ModelStream, model};

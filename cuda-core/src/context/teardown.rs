@@ -13,6 +13,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use cuda_driver::Driver;
 
+use super::host::HostClaims;
 use crate::base::{Mutex, Rank, Slot, close_late, holds_lock, keep_hooks_out_of_locks};
 
 /// A value whose drop calls the driver.
@@ -34,6 +35,7 @@ pub(crate) struct DriverState {
     pub(super) has_pools: AtomicBool,
     /// For the order between graph replays and other uses, which may cross devices.
     pub(crate) board: Slot,
+    pub(super) host_claims: HostClaims,
     has_deferred: AtomicBool,
     deferred: Mutex<Vec<Box<dyn Deferred>>>,
 }
@@ -57,6 +59,7 @@ impl DriverState {
             driver: driver.clone(),
             has_pools: AtomicBool::new(false),
             board: Slot::default(),
+            host_claims: HostClaims::default(),
             has_deferred: AtomicBool::new(false),
             deferred: Mutex::new(Rank::Deferred, Vec::new()),
         })

@@ -7,7 +7,7 @@ use cuda_driver::{
 
 use crate::backing::Staging;
 use crate::base::{Error, ErrorKind, Mutex, Rank, Result, Slot};
-use crate::context::{DriverState, Gpu, WeakGpu};
+use crate::context::{DriverState, Gpu, HostLink, WeakGpu};
 
 /// An open GPU, in its primary context. Clones are cheap, and equal.
 ///
@@ -60,6 +60,7 @@ impl Device {
     /// Like [`Device::open`], with a driver of your choice, such as a simulated one.
     pub fn open_with(driver: &Driver, ordinal: usize) -> Result<Self> {
         let context = driver.device(ordinal)?.primary_context()?;
+        let host_link = HostLink::of(context.device())?;
         let identity = (std::ptr::from_ref(driver.api()).addr(), context.as_raw().addr());
         let mut open = OPEN.lock();
         open.retain(|known| known.shared.strong_count() > 0);
@@ -72,7 +73,7 @@ impl Device {
         let gpu = known.and_then(|known| known.gpu.upgrade()).unwrap_or_else(|| {
             let mut siblings = open.iter().filter(|known| known.identity.0 == identity.0);
             let shared = siblings.find_map(|known| known.shared.upgrade());
-            Gpu::new(context, &shared.unwrap_or_else(|| DriverState::new(driver)))
+            Gpu::new(context, host_link, &shared.unwrap_or_else(|| DriverState::new(driver)))
         });
         let staging = Arc::new(Staging::new(&gpu));
         let (weak, shared) = (gpu.downgrade(), Arc::downgrade(gpu.shared()));
@@ -126,9 +127,9 @@ impl Device {
         Ok(self.context().device().supports(attribute)?)
     }
 
-    /// Free and total memory, across all processes.
+    /// Free and total memory, across all processes. On an integrated GPU, the page cache counts as free.
     pub fn memory_info(&self) -> Result<MemoryInfo> {
-        Ok(self.context().memory_info()?)
+        self.gpu().memory_info()
     }
 
     /// Waits for all work on the device, other libraries' included.

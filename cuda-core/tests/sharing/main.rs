@@ -6,6 +6,8 @@ mod costs;
 mod driver_needs;
 mod finished;
 mod handles;
+mod host_limit;
+mod integrated;
 mod many_blocks;
 mod many_streams;
 mod misses;

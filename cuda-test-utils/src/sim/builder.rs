@@ -87,6 +87,9 @@ pub struct MachineBuilder {
     pub(crate) order: Vec<u8>,
     pub(crate) memory: u64,
     pub(crate) host_memory: u64,
+    pub(crate) host_limit: Option<u64>,
+    /// The page cache, if the device is integrated.
+    pub(crate) integrated: Option<u64>,
     pub(crate) address_space: u64,
     pub(crate) version: DriverVersion,
     pub(crate) patience: Duration,
@@ -99,6 +102,8 @@ impl Default for MachineBuilder {
             order: vec![0],
             memory: 80 << 30,
             host_memory: 128 << 30,
+            host_limit: None,
+            integrated: None,
             address_space: 127 << 40,
             version: DriverVersion::V13_0,
             patience: Duration::from_secs(60),
@@ -139,6 +144,21 @@ impl MachineBuilder {
     /// How much host memory may be pinned, and how much may be managed. The default is 128 GiB.
     pub fn host_memory(mut self, bytes: usize) -> Self {
         self.host_memory = bytes as u64;
+        self
+    }
+
+    /// How much of the host's memory the process may take, as in a container. Pinned memory counts.
+    /// The driver pins past it, where Linux would kill the process. By default there is no limit.
+    pub fn host_limit(mut self, bytes: usize) -> Self {
+        self.host_limit = Some(bytes as u64);
+        self
+    }
+
+    /// Makes the device share the host's memory, as on Jetson and GB10, with `page_cache` bytes of it
+    /// holding files. The driver counts those as used, and yields them to an allocation. An
+    /// asynchronous copy reads pageable memory when it runs, not when it is queued.
+    pub fn integrated(mut self, page_cache: usize) -> Self {
+        self.integrated = Some(page_cache as u64);
         self
     }
 

@@ -4,9 +4,11 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
+use cuda_driver::{Driver, HostMemory};
 use cuda_sys::DriverApi;
 
 use super::call::{Binder, Shared};
+use super::model::memory::Place;
 use super::{CallLog, Finding, Launch, Leak, MachineBuilder, Usage, driver, lock};
 
 /// A simulated host with its GPUs and their driver. Clones are the same machine.
@@ -119,6 +121,28 @@ impl Machine {
     /// How many descriptors that this machine exported, or copies of them, this process has open.
     pub fn open_descriptors(&self) -> usize {
         lock(&self.shared.state).exports.open().len()
+    }
+
+    /// Has `driver` take the host's figures from this machine. Unless that has a limit or an
+    /// integrated GPU, there are none.
+    pub(crate) fn stand_in_for_host(&self, driver: &Driver) {
+        let MachineBuilder { host_limit, integrated, .. } = lock(&self.shared.state).config;
+        if host_limit.is_none() && integrated.is_none() {
+            return driver.set_host_memory_probe(|| None);
+        }
+        let shared = self.shared.clone();
+        driver.set_host_memory_probe(move || {
+            let space = &lock(&shared.state).space;
+            let available = match integrated {
+                Some(_) => space.available(Place::Device(0)).saturating_sub(space.host_used),
+                None => space.available(Place::Host),
+            };
+            let room = host_limit.map_or(u64::MAX, |limit| limit.saturating_sub(space.host_used));
+            Some(HostMemory {
+                available: available as usize,
+                allowed: room.min(available) as usize,
+            })
+        });
     }
 
     /// Changes how much address space may be reserved in all, as `RLIMIT_AS` would.

@@ -47,7 +47,7 @@ impl<'a> Miss<'a> {
         // Not all that the device calls free can be had, so each refusal trusts it less.
         let distrust =
             granularity.saturating_mul(4u64.saturating_pow(self.refusals.max(1) - 1) - 1);
-        let free = gpu.with_relaxed_capture(|| gpu.context().memory_info())?.free as u64;
+        let free = gpu.memory_info()?.free as u64;
         Ok(free.saturating_sub(distrust))
     }
 

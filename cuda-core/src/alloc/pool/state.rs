@@ -10,7 +10,9 @@ use super::books::{Books, StreamWithPendingFrees};
 use super::builder::{Options, Plan};
 use super::teardown::DroppedPool;
 use crate::base::{MemoryHolder, MemoryKind, Mutex, Rank, Result, Shortage, Usage};
-use crate::context::{Cache, Gpu, KeepsSpares, LedgerEntry, SpareLock, pool_addresses};
+use crate::context::{
+    Cache, Gpu, HostClaim, KeepsSpares, LARGE_ON_HOST, LedgerEntry, SpareLock, pool_addresses,
+};
 use crate::memory::{Allocation, Devices, Extent, FreeWhen, Freed, Owner, Readiness};
 use crate::runtime::{Device, Stream};
 
@@ -139,6 +141,8 @@ impl PoolState {
             self.check_peer(stream.gpu())?;
         }
         let owner = self.charge(bytes).map_or_else(|| self.charge_again(bytes), Ok)?;
+        let is_pinned = self.kind() == MemoryKind::Pinned;
+        let _claim = if is_pinned { self.claim_host_memory(bytes)? } else { None };
         let allocated = stream.queue().raw().allocate_from(self.raw(), bytes);
         let address = allocated.or_else(|error| self.recover(stream, bytes, error))?;
         let extent = Extent { address, bytes, kind: self.kind() };
@@ -165,6 +169,22 @@ impl PoolState {
             let usage = self.usage(charged);
             self.gpu.over_cap(Shortage::of_memory(self.name, bytes, usage))
         })
+    }
+
+    /// Asks the host for what a pinned pool may grow by, each time that its buffers reach a multiple of
+    /// the driver's step. `bytes` have been charged, and a failure refunds them.
+    #[inline(never)]
+    fn claim_host_memory(&self, bytes: usize) -> Result<Option<HostClaim<'_>>> {
+        let live = self.books.with(|books| books.charged());
+        if live / LARGE_ON_HOST == live.saturating_sub(bytes) / LARGE_ON_HOST {
+            return Ok(None);
+        }
+        let claim = self.counter(PoolCounter::Reserved).and_then(|reserved| {
+            let until_next = live.saturating_add(LARGE_ON_HOST - live % LARGE_ON_HOST);
+            let claim = || self.gpu.claim_host_memory_for(self.name, until_next - reserved);
+            (until_next > reserved).then(claim).transpose()
+        });
+        claim.inspect_err(|_| self.books.with(|books| books.refund(bytes)))
     }
 
     /// Gives idle memory back and tries again. If that fails too, refunds the charge.

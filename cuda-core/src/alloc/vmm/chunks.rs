@@ -209,6 +209,9 @@ impl ChunkSpec {
         if count.saturating_mul(self.size) > self.ceiling {
             return Err(Refusal::TooLarge);
         }
+        let is_pinned = count > 0 && self.kind() == MemoryKind::Pinned;
+        let claim = is_pinned.then(|| self.gpu.claim_host_memory(count * self.size));
+        let _claim = claim.transpose().map_err(Refusal::Driver)?;
         let create = || PhysicalMemory::create(self.gpu.context(), self.size, &self.properties);
         let create_all = || (0..count).map(|_| create().map(Arc::new)).collect();
         let created: Result<_> = cuda_driver::Result::map_err(create_all(), Error::from);

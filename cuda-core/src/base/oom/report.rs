@@ -42,6 +42,8 @@ pub struct OutOfMemory {
     pub usage: Usage,
     /// The device's free and total memory, if they could be read.
     pub device: Option<MemoryInfo>,
+    /// If the request was for the host's memory: what the host and the process's control groups had left.
+    pub host_available: Option<usize>,
     /// This crate's pools and reservations on the device, largest first.
     pub address_holders: Vec<AddressHolder>,
     /// The largest holders of the device's buffers, from any resource, if a
@@ -62,6 +64,7 @@ impl OutOfMemory {
             addresses_left: evidence.addresses_left,
             usage: shortage.usage,
             device: evidence.device,
+            host_available: None,
             address_holders,
             holders: Vec::new(),
             memory_holders: Vec::new(),
@@ -81,7 +84,9 @@ impl OutOfMemory {
             Cause::DeviceFull => {
                 "drop some buffers, or see in nvidia-smi what else uses the device"
             }
-            Cause::HostFull => "drop or trim some pinned memory, or raise the host's memory limits",
+            Cause::HostFull => {
+                "free some host memory, drop or trim some pinned memory, or raise the host's memory limits"
+            }
             Cause::Fragmented => {
                 "allocate long-lived buffers first or from a resource of their own, or raise the cap"
             }
@@ -155,6 +160,9 @@ impl fmt::Display for OutOfMemory {
         }
         if let Some(MemoryInfo { free, total, .. }) = self.device {
             write!(f, "\n  device: {} free of {}", Size(free), Size(total))?;
+        }
+        if let Some(bytes) = self.host_available {
+            write!(f, "\n  host: {} available to this process", Size(bytes))?;
         }
         self.holders.iter().try_for_each(|holder| write!(f, "\n  held: {holder}"))?;
         let memory = self.memory_holders.iter().map(|holder| (holder.title(), holder.bytes()));

@@ -15,7 +15,7 @@ pub enum OutOfMemoryCause {
     BudgetReached,
     /// The device's memory.
     DeviceFull,
-    /// The host's memory, or the share of it that may be page-locked.
+    /// The host's memory, a control group's limit on it, or the share of it that may be page-locked.
     HostFull,
     /// The resource holds enough idle memory, but not in one piece.
     Fragmented,

@@ -94,10 +94,12 @@ impl Stream {
         let packed = if count == 0 || rows.is_packed(rows.source_pitch) {
             self.upload(&source[..count])?
         } else {
+            let claim = self.gpu().claim_vector(count * size_of::<T>())?;
             let mut packed = with_room_for(count)?;
             for row in source.chunks(rows.source_pitch).take(rows.height) {
                 packed.extend_from_slice(&row[..rows.width]);
             }
+            drop(claim);
             self.upload(&packed)?
         };
         self.copy_2d(&packed, target.slice(..)?, rows.source_pitch(rows.width))

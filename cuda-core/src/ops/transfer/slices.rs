@@ -85,8 +85,12 @@ impl Stream {
     /// Waits for the work that writes `source`, and returns its elements.
     ///
     /// From 4 MiB on, several threads share the copying, and end with the call.
+    ///
+    /// # Errors
+    /// [`ErrorKind::OutOfMemory`](crate::ErrorKind::OutOfMemory) if the host has no room for them.
     pub fn download<'a, T: Pod>(&self, source: impl Into<View<'a, T>>) -> Result<Vec<T>> {
         let source = source.into();
+        let _claim = self.gpu().claim_vector(source.byte_len())?;
         let mut target = with_room_for(source.len())?;
         self.download_to(
             Threads::Scoped,

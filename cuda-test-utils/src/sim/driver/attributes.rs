@@ -86,6 +86,11 @@ pub(super) fn get(
         | A::CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS
         | A::CU_DEVICE_ATTRIBUTE_CAN_USE_STREAM_WAIT_VALUE_NOR
         | A::CU_DEVICE_ATTRIBUTE_UNIFIED_FUNCTION_POINTERS => 1,
+        A::CU_DEVICE_ATTRIBUTE_INTEGRATED
+        | A::CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS
+        | A::CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES => {
+            c.config.integrated.is_some().into()
+        }
         A::CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY => has(Capability::Managed),
         A::CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS => {
             has(Capability::Managed) & has(Capability::ConcurrentManagedAccess)

@@ -370,7 +370,8 @@ pub(super) fn synchronize(c: &mut Call<'_>, handle: usize) -> Res {
 
 pub(super) fn memory_info(c: &mut Call<'_>, free: Ptr<usize>, total: Ptr<usize>) -> Res {
     let context = c.current()?;
-    free.offer(c.space.available(Place::Device(c.device_of(context)?)) as usize);
+    let available = c.space.available(Place::Device(c.device_of(context)?));
+    free.offer(available.saturating_sub(c.config.integrated.unwrap_or(0)) as usize);
     total.offer(c.config.memory as usize);
     Ok(())
 }

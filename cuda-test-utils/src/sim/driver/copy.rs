@@ -38,7 +38,8 @@ impl Call<'_> {
         let extent = shape.extent(pitch).ok_or(INVALID_VALUE)?;
         if may_be_pageable && self.memory.is_pageable(address) {
             // SAFETY: the caller vouches for the memory until the call returns, and the copy has
-            // run or been staged by then. If it is captured, the caller vouches for every replay.
+            // run or been staged by then. If it is captured, the caller vouches for every replay, and
+            // on an integrated device until it has run.
             let block = unsafe { Block::borrowed(address, extent) };
             return Ok(Operand::Untracked { block, pitch });
         }
@@ -73,7 +74,8 @@ impl Call<'_> {
         let mut must_wait = matches!(to, Operand::Untracked { .. })
             || (is_pinned(target) && is_pinned(source))
             || (matches!(timing, Timing::Blocking) && on_device != [true, true]);
-        if let Operand::Untracked { block, pitch } = &mut from {
+        let is_staged = self.config.integrated.is_none();
+        if is_staged && let Operand::Untracked { block, pitch } = &mut from {
             match shape.extent(*pitch).filter(|&extent| extent <= STAGING_LIMIT && !must_wait) {
                 Some(extent) => *block = Block::snapshot(&Piece::new(block, 0, extent))?,
                 None => must_wait = true,

@@ -1,0 +1,144 @@
+//! The host's memory: taking no more than it has, and what an integrated GPU has of it.
+
+use std::cell::Cell;
+use std::marker::PhantomData;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+
+use cuda_driver::{DeviceAttribute, MemoryInfo};
+
+use super::Gpu;
+use crate::base::{Error, ErrorKind, MIB, Result, Shortage, Usage};
+
+/// From this size, asking the host costs little beside filling the memory.
+pub(crate) const LARGE_ON_HOST: usize = 32 * MIB;
+/// Left for the rest of the program.
+const MARGIN: usize = 64 * MIB;
+/// The longest wait for other threads' claims. They may be waiting for this thread's work.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// How a device stands to the host's memory.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct HostLink {
+    /// Its memory is the host's.
+    is_integrated: bool,
+    /// Whether it needs the driver to stage pageable memory, which is done before a copy's call returns.
+    /// Any other device may read such memory when the copy runs.
+    pub(crate) needs_staging: bool,
+}
+
+impl HostLink {
+    pub(crate) fn of(device: &cuda_driver::Device) -> Result<Self> {
+        let is_integrated = device.supports(DeviceAttribute::Integrated)?;
+        let reads_pageable = device.supports(DeviceAttribute::PageableMemoryAccess)?;
+        Ok(Self { is_integrated, needs_staging: !is_integrated && !reads_pageable })
+    }
+}
+
+/// The bytes that threads are about to touch, and that the host's figures do not show yet.
+#[derive(Debug, Default)]
+pub(super) struct HostClaims(AtomicUsize);
+
+thread_local! {
+    static CLAIMS_OF_THREAD: Cell<usize> = const { Cell::new(0) };
+}
+
+/// Keep this until the memory has been touched or pinned.
+#[must_use]
+pub(crate) struct HostClaim<'a> {
+    claims: &'a HostClaims,
+    bytes: usize,
+    _not_send: PhantomData<*const ()>,
+}
+
+impl<'a> HostClaim<'a> {
+    /// `bytes` have been added to `claims`.
+    fn new(claims: &'a HostClaims, bytes: usize) -> Self {
+        CLAIMS_OF_THREAD.set(CLAIMS_OF_THREAD.get() + 1);
+        Self { claims, bytes, _not_send: PhantomData }
+    }
+}
+
+impl Drop for HostClaim<'_> {
+    fn drop(&mut self) {
+        CLAIMS_OF_THREAD.set(CLAIMS_OF_THREAD.get() - 1);
+        self.claims.0.fetch_sub(self.bytes, SeqCst);
+    }
+}
+
+impl Gpu {
+    /// Fails unless the host can give `bytes` more, beside what other threads have claimed.
+    pub(crate) fn claim_host_memory(&self, bytes: usize) -> Result<HostClaim<'_>> {
+        let (claims, start) = (&self.shared().host_claims, Instant::now());
+        // Page tables take 1/512.
+        let needed = bytes.saturating_add(bytes / 256).saturating_add(MARGIN);
+        // The margin covers a small claim, such as a large one's staging. A nested one is a part of
+        // the thread's first.
+        let is_covered = bytes < LARGE_ON_HOST || CLAIMS_OF_THREAD.get() > 0;
+        loop {
+            // Read first, so that a claim which ends meanwhile is in one figure or the other.
+            let others = claims.0.load(SeqCst);
+            let Some(room) = self.driver().host_memory().map(|host| host.allowed) else {
+                return Ok(HostClaim::new(claims, 0));
+            };
+            let beside = if is_covered { 0 } else { others };
+            if needed.saturating_add(beside) <= room {
+                let all = others.saturating_add(bytes);
+                if claims.0.compare_exchange(others, all, SeqCst, SeqCst).is_ok() {
+                    return Ok(HostClaim::new(claims, all - others));
+                }
+            } else if needed > room || start.elapsed() >= PATIENCE {
+                let problem = format!(
+                    "the host has {room} bytes available to this process, too few for {bytes} more; \
+                     free some, or raise its memory limit"
+                );
+                return Err(Error::of(ErrorKind::OutOfMemory, problem));
+            } else {
+                // What the others have touched so far counts twice, until they end.
+                self.check_not_in_callback()?;
+                std::thread::sleep(Duration::from_millis(2));
+            }
+        }
+    }
+
+    /// Like [`Gpu::claim_host_memory`], with a diagnosis. It calls the user's hook.
+    pub(crate) fn claim_host_memory_for(
+        &self,
+        resource: &'static str,
+        bytes: usize,
+    ) -> Result<HostClaim<'_>> {
+        let shortage = Shortage::of_memory(resource, bytes, Usage::default());
+        self.claim_host_memory(bytes).map_err(|error| self.explain_on_host(error, shortage))
+    }
+
+    /// A claim for a new vector, unless that is too small to be worth one.
+    #[inline]
+    pub(crate) fn claim_vector(&self, bytes: usize) -> Result<Option<HostClaim<'_>>> {
+        (bytes >= LARGE_ON_HOST).then(|| self.claim_host_memory_for("a new Vec", bytes)).transpose()
+    }
+
+    /// Makes a call that pins `bytes`, if the host has them.
+    pub(crate) fn pin<R, E: Into<Error>>(
+        &self,
+        bytes: usize,
+        call: impl FnOnce() -> Result<R, E>,
+    ) -> Result<R> {
+        self.with_relaxed_capture(|| {
+            let _claim = self.claim_host_memory(bytes)?;
+            call().map_err(E::into)
+        })
+    }
+
+    /// The device's figures. On an integrated GPU the driver counts the page cache as used, although
+    /// the kernel gives that up on demand, so here it counts as free.
+    pub(crate) fn memory_info(&self) -> Result<MemoryInfo> {
+        let mut memory = self.with_relaxed_capture(|| self.context().memory_info())?;
+        if self.host_link().is_integrated
+            && let Some(host) = self.driver().host_memory()
+        {
+            memory.free = memory.free.max(host.available).min(memory.total);
+        }
+        Ok(memory)
+    }
+}

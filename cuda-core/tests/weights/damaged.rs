@@ -44,6 +44,17 @@ fn with_second(dtype: &str, shape: &str, offsets: &str) -> Vec<u8> {
 #[case::unknown_type(with_second("Q4", "8", "8,16"), &["\"b\"", "Q4"])]
 #[case::overlap(with_second("U8", "8", "4,12"), &["`b`"])]
 #[case::gap(with_second("U8", "4", "12,16"), &["`b`"])]
+#[case::bytes_after_the_last(with_second("U8", "4", "8,12"), &["4 bytes after its last tensor"])]
+#[case::bytes_after_none(file_with(b"{}"), &["16 bytes after"])]
+#[case::a_name_twice(
+    file_with(format!("{{{FIRST},{}}}", FIRST.replace("0,8", "8,16")).as_bytes()),
+    &["\"a\" is given twice"]
+)]
+#[case::a_name_twice_for_the_same_bytes(
+    file_with(br#"{"a":{"dtype":"U8","shape":[16],"data_offsets":[0,16]},
+        "\u0061":{"dtype":"F32","shape":[4],"data_offsets":[0,16]}}"#),
+    &["\"a\" is given twice"]
+)]
 fn a_damaged_file_is_named_with_its_tensor(
     stream: Fixture<Stream>,
     #[case] bytes: Vec<u8>,
@@ -66,6 +77,8 @@ fn a_damaged_file_is_named_with_its_tensor(
 #[case(r#"{"weight_map":{"a":""}}"#, &[INDEX, "\"a\"", "no file of this folder"])]
 #[case(r#"{"weight_map":{"a":"1","b":"gone"}}"#, &["gone", "\"b\""])]
 #[case(r#"{"weight_map":{"a":"1","b":"1"}}"#, &["lacks the tensor \"b\""])]
+#[case(r#"{"weight_map":{"a":"gone","a":"1"}}"#, &[INDEX, "\"a\" is given twice"])]
+#[case(r#"{"weight_map":{"b":"2"},"weight_map":{"a":"1"}}"#, &["\"weight_map\" is given twice"])]
 fn a_damaged_index_is_named_with_its_tensor(
     stream: Fixture<Stream>,
     #[case] index: &str,
@@ -96,6 +109,18 @@ fn a_file_that_shrinks_during_the_load_leaves_nothing(stream: Fixture<Stream>) -
     let error = loader.resource(&arena).load(&path).unwrap_err();
     assert_eq!((error.kind(), arena.stats().reserved), (ErrorKind::Io, 0));
     assert_says(error, &["\"b\" could not be read"]);
+    Ok(())
+}
+
+#[rstest]
+fn a_file_that_is_saved_over_during_the_load_is_refused(stream: Fixture<Stream>) -> Result<()> {
+    let (folder, arena) = (tempfile::tempdir()?, Arena::builder(stream.device()).build()?);
+    let path = save(&folder, "a", &[("a", Dtype::U8, &[8]), ("b", Dtype::U8, &[MIB / 2])]);
+    File::options().write(true).open(&path)?.set_modified(std::time::UNIX_EPOCH)?;
+    let save_over = |_, _| drop(save(&folder, "a", &[("c", Dtype::U8, &[MIB])]));
+    let error = Loader::new(&stream).on_progress(save_over).resource(&arena).load(&path);
+    assert_says(error.unwrap_err(), &["changed during the load"]);
+    assert_eq!(arena.stats().reserved, 0);
     Ok(())
 }
 
@@ -141,7 +166,7 @@ fn a_mutated_header_is_refused_or_read_as_the_reference_reads_it(
 #[rstest]
 fn a_mutated_index_is_refused_or_gives_what_it_lists(stream: Fixture<Stream>) -> Result<()> {
     let (folder, mut random, mut read) = (tempfile::tempdir()?, Rng::with_seed(2), 0);
-    save(&folder, "0", &[("a", Dtype::U8, &[8]), ("b", Dtype::U8, &[3])]);
+    save(&folder, "0", &[("a", Dtype::U8, &[8])]);
     save(&folder, "8", &[("b", Dtype::U8, &[3])]);
     for _ in 0..2000 {
         let index = mutate(&mut random, br#"{"metadata": 1, "weight_map": {"a": "0", "b": "8"}}"#);

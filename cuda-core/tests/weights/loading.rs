@@ -73,19 +73,19 @@ fn elements_are_given_only_as_their_own_type(stream: Fixture<Stream>) -> Result<
 }
 
 #[rstest]
-fn an_index_gives_the_tensors_that_it_lists(
+fn an_index_gives_every_tensor_of_its_shards(
     stream: Fixture<Stream>,
     #[values("model.safetensors.index.json", "unet.safetensors.index.json")] name: &str,
     #[values("", "\u{feff}")] mark: &str,
 ) -> Result<()> {
     let folder = tempfile::tempdir()?;
-    save(&folder, "1.safetensors", &TENSORS[..2]);
+    save(&folder, "1.safetensors", &TENSORS[..1]);
     save(&folder, "2.safetensors", &TENSORS[1..]);
     let places = r#""matrix":"1.safetensors","odd":"2.safetensors","scalar":"./2.safetensors""#;
     let index = folder.path().join(name);
     fs::write(&index, format!("{mark}{{\"metadata\":{{}},\r\n\"weight_map\":{{{places}}}}}"))?;
     for path in [&index, folder.path()] {
-        assert_loaded(&stream, &Loader::new(&stream).load(path)?, &TENSORS[..3]);
+        assert_loaded(&stream, &Loader::new(&stream).load(path)?, &TENSORS);
     }
     Ok(())
 }

@@ -3,6 +3,7 @@
 mod backups;
 mod damaged;
 mod elsewhere;
+mod folders;
 mod heap;
 mod host_memory;
 mod loading;

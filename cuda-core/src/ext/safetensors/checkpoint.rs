@@ -1,103 +1,112 @@
 //! From a path to the files and tensors of a checkpoint.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, File};
-use std::io::BufReader;
-use std::path::{Component, Path, PathBuf};
+use std::collections::{BTreeSet, HashMap};
+use std::fs::{File, Metadata};
+use std::path::{Path, PathBuf};
 
-use encoding_rs_io::DecodeReaderBytes;
-use serde_json::Value;
-
-use super::header::MAX_HEADER_BYTES;
+use super::folder;
 use super::header::{self, Entry};
+use super::index::Index;
+use super::names::{Name, Numbering, Role};
 use crate::base::{Error, ErrorKind, Result};
-
-const FILE: &str = ".safetensors";
-const INDEX: &str = ".safetensors.index.json";
 
 pub(super) struct Shard {
     pub(super) path: PathBuf,
     pub(super) file: File,
     pub(super) entries: Vec<Entry>,
+    /// From before its header was read.
+    metadata: Metadata,
 }
 
 /// Every error starts with the path that it is about.
 pub(super) fn open(path: &Path) -> Result<Vec<Shard>> {
-    let about = |path: &Path| {
-        let subject = path.display().to_string();
-        move |error: Error| error.about(subject)
-    };
-    let path = if path.is_dir() { find_in(path).map_err(about(path))? } else { path.to_owned() };
+    if !path.is_dir() {
+        return open_file(path);
+    }
+    open_file(&folder::find_in(path).map_err(|error| error.about(path.display()))?)
+}
+
+fn open_file(path: &Path) -> Result<Vec<Shard>> {
     if path.extension().is_none_or(|extension| extension != "json") {
-        return Ok(vec![open_shard(&path, None).map_err(about(&path))?]);
+        return Ok(vec![Shard::open(path.to_owned(), &BTreeSet::new())?]);
     }
-    let shards = read_index(&path).map_err(about(&path))?.into_iter().map(|(shard, names)| {
-        let path = path.with_file_name(shard);
-        open_shard(&path, Some(names)).map_err(about(&path))
-    });
-    shards.collect()
-}
-
-/// The checkpoint in a folder: the one that transformers would take, or else the only one.
-fn find_in(folder: &Path) -> Result<PathBuf> {
-    let usual = [FILE, INDEX].map(|suffix| folder.join(format!("model{suffix}")));
-    if let Some(path) = usual.into_iter().find(|path| path.exists()) {
-        return Ok(path);
-    }
-    let names = fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name()));
-    let names: BTreeSet<_> = names.collect::<Result<_>>()?;
-    for suffix in [INDEX, FILE] {
-        let is_match = |name: &str| name.ends_with(suffix) && !name.starts_with('.');
-        match Vec::from_iter(names.iter().filter(|it| is_match(&it.to_string_lossy())))[..] {
-            [] => {}
-            [name] => return Ok(folder.join(name)),
-            ref several => return Err(Error::invalid(format!("it holds {several:?}; name one"))),
-        }
-    }
-    Err(Error::of(ErrorKind::NotFound, format!("it holds no *{FILE} and no *{INDEX}")))
-}
-
-/// The names of the tensors in each shard.
-fn read_index(path: &Path) -> Result<BTreeMap<String, BTreeSet<String>>> {
-    let file = File::open(path)?;
-    if file.metadata()?.len() > MAX_HEADER_BYTES {
-        return Err(Error::invalid(format!("it is past the limit of {MAX_HEADER_BYTES} bytes")));
-    }
-    let index: Value = serde_json::from_reader(BufReader::new(DecodeReaderBytes::new(file)))
-        .map_err(|error| Error::invalid(format!("it is not JSON: {error}")))?;
-    let places = index["weight_map"].as_object();
-    let mut shards = BTreeMap::<_, BTreeSet<_>>::new();
-    for (name, shard) in places.ok_or_else(|| Error::invalid("it has no \"weight_map\""))? {
-        let stays_inside = |shard: &&str| {
-            let mut parts = Path::new(shard).components();
-            matches!(parts.next_back(), Some(Component::Normal(_)))
-                && parts.all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
-        };
-        let file = shard.as_str().filter(stays_inside).ok_or_else(|| {
-            Error::invalid(format!(
-                "the tensor {name:?} is in {shard}, which is no file of this folder"
-            ))
-        })?;
-        shards.entry(file.to_owned()).or_default().insert(name.clone());
-    }
+    let index = Index::read(path)?;
+    let open = |(file, listed)| Shard::open(path.with_file_name(file), listed);
+    let shards: Vec<_> = index.shards.iter().map(open).collect::<Result<_>>()?;
+    let whole = check_unique(&shards).and_then(|()| check_series(path, &index, &shards));
+    whole.map_err(|error| error.about(path.display()))?;
     Ok(shards)
 }
 
-/// Takes the tensors that are `listed`, or else all.
-fn open_shard(path: &Path, listed: Option<BTreeSet<String>>) -> Result<Shard> {
-    let first = listed.as_ref().and_then(BTreeSet::first);
-    let file = File::open(path).map_err(|error| match first {
-        Some(name) => Error::from(error).about(format_args!("the shard of the tensor {name:?}")),
-        None => error.into(),
-    })?;
-    let mut entries = header::read(&file)?;
-    if let Some(mut missing) = listed {
-        entries.retain(|entry| missing.remove(&entry.name));
-        if let Some(name) = missing.first() {
+fn check_unique(shards: &[Shard]) -> Result<()> {
+    let mut holders = HashMap::new();
+    for Shard { path, entries, .. } in shards {
+        for Entry { name, .. } in entries {
+            if let Some(first) = holders.insert(name, path) {
+                return Err(Error::invalid(format!(
+                    "the tensor {name:?} is given twice, in {first:?} and in {path:?}; the shards \
+                     may be of different saves, so save or download them again"
+                )));
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Refuses an index that leaves out one of its numbered shards.
+fn check_series(path: &Path, index: &Index, shards: &[Shard]) -> Result<()> {
+    let mut all = Vec::from_iter(index.shards.keys().filter_map(|it| Numbering::of(it)));
+    all.dedup_by(|a, b| a.series == b.series);
+    let bytes: usize = shards.iter().flat_map(|shard| &shard.entries).map(Entry::bytes).sum();
+    // Some published models skip numbers.
+    let has_every_byte = index.total_size.is_some_and(|total| total <= bytes as u64);
+    for Numbering { series, .. } in all {
+        let is_left_out = |name: &Name| {
+            matches!(&name.role, Role::Shard(shard) if shard.series == series)
+                && !index.shards.contains_key(&name.file)
+        };
+        let present = Name::all_in(&path.with_file_name("."))?.into_iter().find(is_left_out);
+        let present = present.map(|name| name.file.display().to_string());
+        let absent = series.first_missing(index.shards.keys()).filter(|_| !has_every_byte);
+        if let Some(shard) = present.or(absent) {
+            return Err(Error::invalid(format!(
+                "it leaves out the shard {shard:?}; save or download the checkpoint again"
+            )));
+        }
+    }
+    Ok(())
+}
+
+impl Shard {
+    /// Takes all of its tensors, which must include those that are `listed`.
+    fn open(path: PathBuf, listed: &BTreeSet<String>) -> Result<Self> {
+        let subject = path.display().to_string();
+        Self::read(path, listed).map_err(|error| error.about(subject))
+    }
+
+    fn read(path: PathBuf, listed: &BTreeSet<String>) -> Result<Self> {
+        let file = header::open_regular(&path).map_err(|error| match listed.first() {
+            Some(name) => error.about(format_args!("the shard of the tensor {name:?}")),
+            None => error,
+        })?;
+        let metadata = file.metadata()?;
+        let entries = header::read(&file)?;
+        let held = BTreeSet::from_iter(entries.iter().map(|entry| &entry.name));
+        if let Some(name) = listed.iter().find(|name| !held.contains(name)) {
             return Err(Error::invalid(format!(
                 "it lacks the tensor {name:?}, which the index lists"
             )));
         }
+        Ok(Self { path, file, entries, metadata })
     }
-    Ok(Shard { path: path.to_owned(), file, entries })
+
+    /// A save over the file would leave parts of two models in memory.
+    pub(super) fn check_unchanged(&self) -> Result<()> {
+        let stamp = |metadata: &Metadata| (metadata.len(), metadata.modified().ok());
+        if stamp(&self.file.metadata()?) == stamp(&self.metadata) {
+            return Ok(());
+        }
+        let path = self.path.display();
+        Err(Error::of(ErrorKind::Io, format!("{path}: it changed during the load; load it again")))
+    }
 }

@@ -1,12 +1,13 @@
 //! What one file says that it holds.
 
-use std::collections::BTreeMap;
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::Read;
+use std::path::Path;
 
 use ::safetensors::tensor::{Metadata, TensorInfo};
 use serde_json::value::RawValue;
 
+use super::json::members;
 use crate::backing::with_room_for;
 use crate::base::{Error, Result};
 
@@ -27,6 +28,14 @@ impl Entry {
     pub(super) fn bytes(&self) -> usize {
         self.info.data_offsets.1 - self.info.data_offsets.0
     }
+}
+
+/// Opening a pipe would block, and a device has no end.
+pub(super) fn open_regular(path: &Path) -> Result<File> {
+    if !fs::metadata(path)?.is_file() {
+        return Err(Error::invalid("it is not a regular file"));
+    }
+    Ok(File::open(path)?)
 }
 
 /// The tensors, in the order of their bytes.
@@ -58,8 +67,10 @@ pub(super) fn read(mut file: &File) -> Result<Vec<Entry>> {
     json.resize(length as usize, 0);
     file.read_exact(&mut json)?;
 
-    let mut described: BTreeMap<String, &RawValue> = serde_json::from_slice(&json)
+    let json = serde_json::from_slice(&json)
         .map_err(|error| Error::invalid(format!("its header is not a JSON object: {error}")))?;
+    let mut described =
+        members(json).map_err(|error| Error::invalid(format!("in its header, {error}")))?;
     described.remove("__metadata__");
     let parse = |(name, json): (String, &RawValue)| match entry(json, data_start, size) {
         Ok((info, offset)) => Ok(Entry { name, info, offset }),
@@ -70,6 +81,13 @@ pub(super) fn read(mut file: &File) -> Result<Vec<Entry>> {
     // This finds overlaps and gaps.
     let all = entries.iter().map(|entry| (entry.name.clone(), entry.info.clone()));
     Metadata::new(None, all.collect()).map_err(|error| Error::invalid(error.to_string()))?;
+    let end = entries.last().map_or(data_start, |last| last.offset + last.bytes() as u64);
+    if end < size {
+        return Err(Error::invalid(format!(
+            "it has {} bytes after its last tensor; save or download it again",
+            size - end
+        )));
+    }
     Ok(entries)
 }
 

@@ -55,25 +55,28 @@ impl<'a> Loader<'a> {
     /// Loads a `.safetensors` file, the shards that a `.safetensors.index.json` lists, or a folder that
     /// holds either. The files have been read when it returns, and any stream may use the tensors.
     ///
+    /// A folder gives its model rather than an adapter, and the plain weights rather than a variant
+    /// such as `fp16`. Name a file or an index to load another.
+    ///
     /// Small tensors share allocations of up to 64 MiB, each of which is freed with its last tensor.
     ///
     /// # Errors
-    /// A damaged file or too little memory. The message names the file and the tensor, and nothing
-    /// stays allocated.
+    /// A checkpoint that is incomplete or ambiguous, a damaged file, or too little memory. The message
+    /// names the file and the tensor, and nothing stays allocated.
     #[track_caller]
     pub fn load(mut self, path: impl AsRef<Path>) -> Result<BTreeMap<String, Tensor>> {
         self.stream.queue().check_runs()?;
         let shards = checkpoint::open(path.as_ref())?;
-        let placed =
-            shards.iter().flat_map(|shard| shard.entries.iter().map(move |it| (shard, it)));
-        let placed = Vec::from_iter(placed);
         // The first error is the one to report.
-        self.load_all(&placed).inspect_err(|_| _ = self.resource.trim())
+        self.load_all(&shards).inspect_err(|_| _ = self.resource.trim())
     }
 
     #[track_caller]
-    fn load_all(&mut self, placed: &[Placed<'_>]) -> Result<BTreeMap<String, Tensor>> {
-        let (mut slabs, mut rest) = (Vec::new(), placed);
+    fn load_all(&mut self, shards: &[Shard]) -> Result<BTreeMap<String, Tensor>> {
+        let placed =
+            shards.iter().flat_map(|shard| shard.entries.iter().map(move |it| (shard, it)));
+        let placed = Vec::from_iter(placed);
+        let (mut slabs, mut rest) = (Vec::new(), &placed[..]);
         while let [first, others @ ..] = rest {
             let mut bytes = room_for(first);
             let fits = |next: &&Placed<'_>| {
@@ -101,6 +104,7 @@ impl<'a> Loader<'a> {
         let total = placed.iter().map(|(_, entry)| entry.bytes()).sum();
         let (name, progress) = (|index| describe(&placed[index]), &mut self.progress);
         let read = self.stream.read_files(&reads, name, |done| progress(done, total));
+        let read = read.and_then(|()| shards.iter().try_for_each(Shard::check_unchanged));
         // Only memory whose copies have finished can be trimmed.
         read.inspect_err(|_| _ = self.stream.synchronize())?;
 

@@ -14,8 +14,12 @@
 //! ```
 
 mod checkpoint;
+mod folder;
 mod header;
+mod index;
+mod json;
 mod loader;
+mod names;
 mod tensor;
 
 pub use ::safetensors::Dtype;

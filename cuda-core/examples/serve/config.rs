@@ -1,13 +1,12 @@
 //! The shape of a model.
 
-use std::fs::File;
-use std::io::{BufReader, Read};
+use std::fmt;
 use std::path::Path;
 
-use encoding_rs_io::DecodeReaderBytes;
-use serde_json::{Value, json};
+use serde::de::{self, Deserialize, Deserializer, MapAccess, Visitor};
+use serde_json::{Map, Value, json};
 
-use super::Result;
+use super::{Result, text};
 
 const MOST_BYTES: u64 = 1 << 20;
 /// A head's query and its scores share the 48 KiB of shared memory that every block may have.
@@ -23,6 +22,8 @@ pub(crate) struct Config {
     pub(crate) positions: usize,
     pub(crate) vocabulary: usize,
     pub(crate) epsilon: f64,
+    /// Whether the head is the table of tokens.
+    pub(crate) is_tied: bool,
 }
 
 impl Config {
@@ -34,6 +35,7 @@ impl Config {
         positions: 1024,
         vocabulary: 50257,
         epsilon: 1e-5,
+        is_tied: true,
     };
     pub(crate) const TINY: Self =
         Self { layers: 2, heads: 4, width: 64, inner: 256, vocabulary: 1000, ..Self::GPT2 };
@@ -44,46 +46,30 @@ impl Config {
     }
 
     fn parse(path: &Path) -> Result<Self> {
-        let file = File::open(path)?;
-        if file.metadata()?.len() > MOST_BYTES {
-            return Err(format!("it is past the limit of {MOST_BYTES} bytes").into());
-        }
-        let text = DecodeReaderBytes::new(file.take(MOST_BYTES));
-        let json: Value = serde_json::from_reader(BufReader::new(text))
-            .map_err(|error| format!("it is not JSON: {error}"))?;
-        if !json.is_object() {
-            return Err("it is not a JSON object".into());
-        }
-        let supported = [
-            ("model_type", json!("gpt2")),
-            ("activation_function", json!("gelu_new")),
-            ("scale_attn_weights", json!(true)),
-            ("scale_attn_by_inverse_layer_idx", json!(false)),
-        ];
-        for (key, only) in supported {
-            if let Some(other) = json.get(key).filter(|&given| *given != only) {
-                return Err(format!("{key} is {other}, and only {only} is supported").into());
-            }
-        }
-        let number = |key: &str, usual: f64| match &json[key] {
-            Value::Null => Ok(usual),
-            given => given.as_f64().ok_or_else(|| format!("{key} is {given}, which is no number")),
-        };
-        let size = |key: &str, usual: usize| match number(key, usual as f64)? {
-            size @ 1.0..=1e7 if size.fract() == 0.0 => Ok(size as usize),
-            other => {
-                Err(format!("{key} is {other}, but must be a whole number from 1 to 10000000"))
-            }
-        };
-        let (usual, width) = (Self::GPT2, size("n_embd", Self::GPT2.width)?);
+        let settings: Settings =
+            serde_json::from_str(&text::read(path, MOST_BYTES)?).map_err(|error| {
+                match error.is_data() {
+                    true => error.to_string(),
+                    false => format!("it is not JSON: {error}"),
+                }
+            })?;
+        settings.check_maths()?;
+        let usual = Self::GPT2;
+        let width = settings.size(&["n_embd", "hidden_size"], usual.width)?;
+        let as_epsilon = |value: &Value| value.as_f64().filter(|it| (0.0..1.0).contains(it));
+        let epsilon =
+            settings.get(&["layer_norm_epsilon"], as_epsilon, "a number from 0 to below 1")?;
+        let is_tied = settings.get(&["tie_word_embeddings"], Value::as_bool, "true or false")?;
         let config = Self {
-            layers: size("n_layer", usual.layers)?,
-            heads: size("n_head", usual.heads)?,
+            layers: settings.size(&["n_layer", "num_hidden_layers"], usual.layers)?,
+            heads: settings.size(&["n_head", "num_attention_heads"], usual.heads)?,
             width,
-            inner: size("n_inner", 4 * width)?,
-            positions: size("n_positions", usual.positions)?,
-            vocabulary: size("vocab_size", usual.vocabulary)?,
-            epsilon: number("layer_norm_epsilon", usual.epsilon)?,
+            inner: settings.size(&["n_inner"], 4 * width)?,
+            positions: settings
+                .size(&["n_positions", "max_position_embeddings"], usual.positions)?,
+            vocabulary: settings.size(&["vocab_size"], usual.vocabulary)?,
+            epsilon: epsilon.unwrap_or(usual.epsilon),
+            is_tied: is_tied.unwrap_or(usual.is_tied),
         };
         if !width.is_multiple_of(config.heads) {
             return Err(
@@ -106,5 +92,90 @@ impl Config {
     /// The keys and values of one token.
     pub(crate) fn cached_floats(&self) -> usize {
         2 * self.layers * self.width
+    }
+}
+
+/// The members of a `config.json`, each given once.
+#[derive(Default)]
+struct Settings(Map<String, Value>);
+
+impl Settings {
+    /// Refuses each setting with which transformers would compute something else than the kernels.
+    fn check_maths(&self) -> Result<()> {
+        let supported = [
+            ("model_type", vec![json!("gpt2")]),
+            ("architectures", vec![json!(["GPT2LMHeadModel"]), json!(["GPT2Model"]), Value::Null]),
+            // These are three spellings of one formula.
+            (
+                "activation_function",
+                vec![json!("gelu_new"), json!("gelu_fast"), json!("gelu_pytorch_tanh")],
+            ),
+            ("scale_attn_weights", vec![json!(true)]),
+            ("scale_attn_by_inverse_layer_idx", vec![json!(false)]),
+            ("add_cross_attention", vec![json!(false)]),
+            ("is_encoder_decoder", vec![json!(false)]),
+            ("is_causal", vec![json!(true)]),
+            ("pruned_heads", vec![json!({}), Value::Null]),
+            ("quantization_config", vec![Value::Null]),
+            // This names the model's own code.
+            ("auto_map", vec![Value::Null]),
+        ];
+        for (key, values) in supported {
+            if let Some(other) = self.0.get(key).filter(|given| !values.contains(given)) {
+                let values = Vec::from_iter(values.iter().map(Value::to_string)).join(" or ");
+                return Err(format!("{key} is {other}, and only {values} is supported").into());
+            }
+        }
+        Ok(())
+    }
+
+    /// The value under any of `keys`, which are names of one setting.
+    fn get<T: PartialEq>(
+        &self,
+        keys: &[&str],
+        convert: impl Fn(&Value) -> Option<T>,
+        expected: &str,
+    ) -> Result<Option<T>> {
+        let mut found = None;
+        for &key in keys {
+            let Some(given) = self.0.get(key).filter(|given| !given.is_null()) else { continue };
+            let value = convert(given)
+                .ok_or_else(|| format!("{key} is {given}, but must be {expected}"))?;
+            if found.is_some_and(|earlier| earlier != value) {
+                let (first, other) = (keys[0], &self.0[keys[0]]);
+                return Err(format!("{key} is {given}, but {first} is {other}; remove one").into());
+            }
+            found = Some(value);
+        }
+        Ok(found)
+    }
+
+    fn size(&self, keys: &[&str], usual: usize) -> Result<usize> {
+        let is_size = |number: &f64| (1.0..=1e7).contains(number) && number.fract() == 0.0;
+        let as_size = |value: &Value| value.as_f64().filter(is_size).map(|size| size as usize);
+        Ok(self.get(keys, as_size, "a whole number from 1 to 10000000")?.unwrap_or(usual))
+    }
+}
+
+impl<'de> Deserialize<'de> for Settings {
+    fn deserialize<D: Deserializer<'de>>(json: D) -> Result<Self, D::Error> {
+        json.deserialize_map(Self::default())
+    }
+}
+
+impl<'de> Visitor<'de> for Settings {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a JSON object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut object: A) -> Result<Self, A::Error> {
+        while let Some((key, value)) = object.next_entry::<String, Value>()? {
+            if self.0.insert(key.clone(), value.clone()).is_some_and(|earlier| earlier != value) {
+                return Err(de::Error::custom(format!("{key} is given twice")));
+            }
+        }
+        Ok(self)
     }
 }

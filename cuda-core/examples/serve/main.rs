@@ -4,8 +4,10 @@
 pub(crate) mod config;
 pub(crate) mod math;
 pub(crate) mod model;
+pub(crate) mod prompts;
 pub(crate) mod requests;
 pub(crate) mod server;
+pub(crate) mod text;
 pub(crate) mod weights;
 pub(crate) mod worker;
 
@@ -30,7 +32,7 @@ pub(crate) struct Options {
     /// A Hugging Face folder, with config.json and model.safetensors. Without it, weights are seeded.
     #[arg(long, value_name = "DIR")]
     model: Option<PathBuf>,
-    /// A prompt on each line, as token ids. Without it, prompts are seeded.
+    /// Token ids: a line, or a list in brackets, for each prompt. Without it, prompts are seeded.
     #[arg(long, value_name = "FILE")]
     requests: Option<PathBuf>,
     /// How many prompts to seed.
@@ -117,7 +119,7 @@ fn requests(options: &Options, server: &Server) -> Result<Vec<Request>> {
         return Err(format!("--new-tokens must be below the {} positions", config.positions).into());
     }
     let prompts = match &options.requests {
-        Some(path) => requests::read_prompts(path, longest, config)?,
+        Some(path) => prompts::read(path, longest, config)?,
         None => requests::seeded_prompts(options.count.get(), longest, config),
     };
     let wants_logits = options.logits.is_some();

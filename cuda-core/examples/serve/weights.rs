@@ -8,6 +8,8 @@ use cuda_core::{Arena, Frozen, Stream};
 use super::Result;
 use super::config::Config;
 
+const HEAD: &str = "lm_head.weight";
+
 /// A matrix with a row for each input, or a layer norm's gain; and a bias.
 pub(crate) struct Affine {
     pub(crate) weight: Frozen<f32>,
@@ -37,10 +39,12 @@ impl Weights {
     /// From a folder that transformers has saved.
     pub(crate) fn load(stream: &Stream, arena: &Arena, folder: &Path) -> Result<Self> {
         let config = Config::read(&folder.join("config.json"))?;
-        let tensors = Loader::new(stream).resource(arena).load(folder)?;
-        let find = |name: &str, shape: &[usize]| {
+        let mut tensors = Loader::new(stream).resource(arena).load(folder)?;
+        let has_head = tensors.contains_key(HEAD);
+        let mut take = |name: &str, shape: &[usize]| {
             // A model with a head saves the rest under this prefix.
-            let tensor = tensors.get(name).or_else(|| tensors.get(&format!("transformer.{name}")));
+            let tensor = tensors.remove(name);
+            let tensor = tensor.or_else(|| tensors.remove(&format!("transformer.{name}")));
             let tensor = tensor.ok_or_else(|| format!("the model lacks the tensor {name:?}"))?;
             if tensor.shape() != shape {
                 let found = tensor.shape();
@@ -48,9 +52,28 @@ impl Weights {
             }
             Ok(tensor.elements()?)
         };
-        let mut weights = Self::gather(config, find)?;
-        if tensors.contains_key("lm_head.weight") {
-            weights.head = find("lm_head.weight", &[config.vocabulary, config.width])?;
+        let mut weights = Self::gather(config, &mut take)?;
+        if has_head || !config.is_tied {
+            weights.head = take(HEAD, &[config.vocabulary, config.width])?;
+        }
+        // Older versions of transformers save the causal mask, which the kernels build in.
+        let is_mask = |name: &str| name.ends_with(".attn.bias") || name.ends_with(".masked_bias");
+        if let Some(name) = tensors.keys().find(|name| !is_mask(name)) {
+            return Err(format!(
+                "the tensor {name:?} has no place in the GPT-2 of config.json, whose n_layer is {}",
+                config.layers
+            )
+            .into());
+        }
+        if has_head
+            && config.is_tied
+            && stream.download(&weights.head)? != stream.download(&weights.of_token)?
+        {
+            return Err(format!(
+                "{HEAD:?} differs from \"wte.weight\", to which config.json ties it; to use it, set \
+                 tie_word_embeddings to false"
+            )
+            .into());
         }
         Ok(weights)
     }

@@ -5,6 +5,7 @@
 mod example;
 
 use std::fs;
+use std::path::Path;
 
 use clap::Parser;
 use cuda_test_utils::sim::Machine;
@@ -14,9 +15,17 @@ use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 use tempfile::TempDir;
 
+use self::example::config::Config;
+use self::example::prompts;
 use crate::assert_says;
 
 const CONFIG: &str = r#"{"n_layer": 1, "n_head": 2, "n_embd": 8, "n_positions": 16, "vocab_size": 50, "n_inner": null}"#;
+
+const UNTIED: &str = r#""tie_word_embeddings": false"#;
+
+fn config_with(member: &str) -> String {
+    CONFIG.replace('}', &format!(", {member}}}"))
+}
 
 type Tensors = Vec<(String, Dtype, Vec<usize>)>;
 
@@ -118,8 +127,33 @@ fn a_model_that_was_saved_with_its_head_loads() {
     let mut tensors = tensors();
     tensors.iter_mut().for_each(|(name, ..)| name.insert_str(0, "transformer."));
     tensors.push(("lm_head.weight".into(), Dtype::F32, vec![50, 8]));
-    let output = run(&simulated(), &folder_of(&tensors), "--model @ --count 1 --batch 1");
+    // Older saves have the causal mask.
+    tensors.push(("transformer.h.0.attn.bias".into(), Dtype::U8, vec![1, 1, 16, 16]));
+    let folder = folder_of(&tensors);
+    let error = run(&simulated(), &folder, "--model @").unwrap_err();
+    assert_says(error, &["\"lm_head.weight\" differs", "tie_word_embeddings"]);
+
+    fs::write(folder.path().join("config.json"), config_with(UNTIED)).unwrap();
+    let output = run(&simulated(), &folder, "--model @ --count 1 --batch 1");
     assert_says(output.unwrap(), &["round 2: 1 requests"]);
+}
+
+#[test]
+fn an_untied_model_needs_its_head() {
+    let folder = folder_of(&tensors());
+    fs::write(folder.path().join("config.json"), config_with(UNTIED)).unwrap();
+    assert_says(run(&simulated(), &folder, "--model @").unwrap_err(), &["lacks", "lm_head.weight"]);
+}
+
+#[test]
+fn sizes_are_read_under_either_name() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let text = r#"{"num_hidden_layers": 3, "num_attention_heads": 4, "hidden_size": 48, "n_embd": 48,
+        "max_position_embeddings": 20, "activation_function": "gelu_pytorch_tanh", "pruned_heads": {},
+        "architectures": ["GPT2LMHeadModel"], "attn_pdrop": 0.1, "reorder_and_upcast_attn": true}"#;
+    fs::write(&file, text).unwrap();
+    let config = Config::read(file.path()).unwrap();
+    assert_eq!([config.layers, config.heads, config.width, config.positions], [3, 4, 48, 20]);
 }
 
 #[rstest]
@@ -129,6 +163,18 @@ fn a_model_that_was_saved_with_its_head_loads() {
 #[case::head(
     |all: &mut Tensors| all.push(("lm_head.weight".into(), Dtype::F32, vec![2, 8])),
     &["\"lm_head.weight\""]
+)]
+#[case::deeper(
+    |all: &mut Tensors| all.push(("h.1.ln_1.bias".into(), Dtype::F32, vec![8])),
+    &["\"h.1.ln_1.bias\"", "n_layer is 1"]
+)]
+#[case::another_part(
+    |all: &mut Tensors| all.push(("lm_head.bias".into(), Dtype::F32, vec![50])),
+    &["\"lm_head.bias\""]
+)]
+#[case::under_both_names(
+    |all: &mut Tensors| all.push(("transformer.ln_f.bias".into(), Dtype::F32, vec![8])),
+    &["\"transformer.ln_f.bias\""]
 )]
 fn an_unsupported_tensor_is_named(#[case] damage: fn(&mut Tensors), #[case] words: &[&str]) {
     let mut tensors = tensors();
@@ -148,13 +194,34 @@ fn a_truncated_checkpoint_names_the_tensor() {
 
 #[rstest]
 #[case("config.json", "{", "config.json: it is not JSON")]
-#[case("config.json", "[]", "not a JSON object")]
+#[case("config.json", "[]", "expected a JSON object")]
 #[case("config.json", r#"{"model_type": "llama"}"#, "model_type is \"llama\"")]
 #[case("config.json", r#"{"n_layer": 1.5}"#, "n_layer is 1.5")]
 #[case("config.json", r#"{"n_head": 0}"#, "n_head is 0")]
 #[case("config.json", r#"{"n_head": 5}"#, "no multiple of n_head")]
 #[case("config.json", r#"{"n_embd": "wide"}"#, "n_embd is \"wide\"")]
 #[case("config.json", r#"{"n_positions": 100000}"#, "n_positions")]
+#[case("config.json", r#"{"n_head": 2, "num_attention_heads": 4}"#, "num_attention_heads is 4")]
+#[case("config.json", r#"{"n_head": 2, "n_head": 4}"#, "n_head is given twice")]
+#[case("config.json", r#"{"layer_norm_epsilon": -1}"#, "layer_norm_epsilon is -1")]
+#[case("config.json", r#"{"activation_function": "gelu"}"#, "activation_function is \"gelu\"")]
+#[case("config.json", r#"{"add_cross_attention": true}"#, "add_cross_attention is true")]
+#[case("config.json", r#"{"pruned_heads": {"0": [1]}}"#, "pruned_heads is")]
+#[case("config.json", r#"{"is_causal": false}"#, "is_causal is false")]
+#[case("config.json", r#"{"auto_map": {"AutoModel": "own.Model"}}"#, "auto_map is")]
+#[case("config.json", r#"{"quantization_config": {"bits": 4}}"#, "quantization_config is")]
+#[case("config.json", r#"{"architectures": ["GPT2ForTokenClassification"]}"#, "architectures is")]
+#[case("config.json", r#"{"tie_word_embeddings": "no"}"#, "tie_word_embeddings is \"no\"")]
+#[case("requests", "1\n[2, 3,\n4", "requests:2: this [ is never closed")]
+#[case("requests", "1, 2]", "requests:1: this ] closes nothing")]
+#[case("requests", "[1, [2, 3]]", "outside a prompt's brackets")]
+#[case("requests", "[1, 2] 3", "outside a prompt's brackets")]
+#[case("requests", "[[[1]]]", "more than two deep")]
+#[case("requests", "[1]\n[]", "requests:2: the prompt is empty")]
+#[case("requests", "[1 2 ...\n 3]", "\"...\" is not a token id")]
+#[case("requests", "1, 2,\n3, 4", "requests:1: the line ends with a comma")]
+#[case("requests", "1,024", "\"024\" is not a token id")]
+#[case("requests", "[1 2 3 4 5 6 7\n8 9 1 2 3 4 5]", "requests:1: the prompt has 14 tokens")]
 #[case("requests", "\n# none\n", "holds no request")]
 #[case("requests", "1\r\n2 50", "requests:2: \"50\" is not a token id below 50")]
 #[case("requests", "1\r2\rhello", "requests:3: \"hello\"")]
@@ -177,9 +244,38 @@ fn a_bad_file_is_refused_with_its_cause(
 #[rstest]
 #[case(b"\xef\xbb\xbf1, \"2\",3.0,,\r\n\r\n[4]  # short\r\n")]
 #[case(b"\xff\xfe1\0 \x002\0\t\x003\0\r\0\n\x004\0")]
+#[case(b"1,2,3\n4,,\n")]
+#[case(b"[1, 2,  # wrapped\n 3]\n[4]")]
+#[case(b"[1 2\n 3]\n4")]
+#[case(b"[1, 2, 3], [4]")]
+#[case(b"[[1, 2, 3], [4]]")]
+#[case(b"[\n  [\n    1,\n    2,\n    3\n  ],\n  [\n    4\n  ]\n]\n")]
 fn requests_are_read_as_editors_save_them(#[case] bytes: &[u8]) {
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, bytes).unwrap();
-    let prompts = example::requests::read_prompts(file.path(), 3, &example::config::Config::TINY);
-    assert_eq!(prompts.unwrap(), [&[1, 2, 3][..], &[4]]);
+    let read = prompts::read(file.path(), 3, &Config::TINY);
+    assert_eq!(read.unwrap(), [&[1, 2, 3][..], &[4]]);
+}
+
+#[cfg(target_os = "linux")]
+#[rstest]
+#[case::requests(256 << 20, |path: &Path| prompts::read(path, 3, &Config::TINY).map(drop))]
+#[case::config(1 << 20, |path: &Path| Config::read(path).map(drop))]
+fn a_pipe_is_read_no_further_than_the_limit(
+    #[case] limit: usize,
+    #[case] read: fn(&Path) -> Result<(), Box<dyn std::error::Error + Send + Sync>>,
+) {
+    use std::io::Write;
+    use std::os::fd::AsRawFd;
+
+    let (reader, mut writer) = std::io::pipe().unwrap();
+    let feeder = std::thread::spawn(move || {
+        let blanks = vec![b' '; limit / 4];
+        writer.write_all(b"{}")?;
+        (0..6).try_for_each(|_| writer.write_all(&blanks))
+    });
+    let outcome = read(format!("/proc/self/fd/{}", reader.as_raw_fd()).as_ref());
+    drop(reader);
+    assert!(feeder.join().unwrap().is_err(), "all of it was read");
+    assert_says(outcome.unwrap_err(), &["past the limit"]);
 }

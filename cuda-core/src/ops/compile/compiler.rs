@@ -98,7 +98,7 @@ impl Compiler {
         let options = self.options(program, target)?;
         let run = || self.run(program, target, &options);
         #[cfg(feature = "compile-cache")]
-        let run = || self.through_cache(|| self.key_of_compilation(program, &options), run);
+        let run = || self.through_cache(|| self.inputs_of_compilation(program, &options), run);
         Ok(Compiled { output: run()?, name: program.name.clone(), target, made_by: self.version() })
     }
 

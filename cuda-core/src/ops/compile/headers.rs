@@ -136,9 +136,11 @@ fn folders_around(library: &Path, compiler: Version) -> Option<Vec<PathBuf>> {
 fn folders_under(root: &Path) -> Vec<PathBuf> {
     let of_wheels = PACKAGES.map(|package| root.join(package.cuda_12_folder).join("include"));
     let folders = [root.join("include/cccl"), root.join("include")].into_iter().chain(of_wheels);
-    folders
-        .filter(|it| PACKAGES.iter().any(|package| it.join(package.hallmark).is_file()))
-        .collect()
+    folders.filter(|folder| holds_toolkit_headers(folder)).collect()
+}
+
+pub(super) fn holds_toolkit_headers(folder: &Path) -> bool {
+    PACKAGES.iter().any(|package| folder.join(package.hallmark).is_file())
 }
 
 fn stated_version(folder: &Path) -> Option<Version> {

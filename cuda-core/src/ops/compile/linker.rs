@@ -92,7 +92,8 @@ impl<'a> Linker<'a> {
         let run = || self.run_on_new_thread(linker, &units, &options);
         #[cfg(feature = "compile-cache")]
         let run = || {
-            self.compiler.through_cache(|| super::cache::key_of_link(linker, &units, &options), run)
+            self.compiler
+                .through_cache(|| super::cache::inputs_of_link(linker, &units, &options), run)
         };
         let symbols = self.sources.iter().flat_map(Source::name_expressions).collect();
         let output = Output { symbols, ..run()? };

@@ -3,7 +3,9 @@
 mod entries;
 mod folders;
 mod keys;
+mod large;
 mod processes;
+mod spellings;
 mod stored;
 
 use std::fs;

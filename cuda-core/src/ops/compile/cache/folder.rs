@@ -1,4 +1,4 @@
-//! The files of a cache. No lock is taken: a file appears whole, by a rename, and is never changed.
+//! The files of a cache. An entry appears whole, by a rename, and is never changed.
 
 use std::fs::{self, DirBuilder, File, Metadata};
 use std::io::{self, Read, Write};
@@ -9,9 +9,15 @@ use tempfile::NamedTempFile;
 
 use super::entry::VERSION;
 use super::key::Key;
+use super::tally::{self, FolderTime, LockedTally, Tally};
 
 /// Ends the name of every file of ours. Those that a killed writer left age out like entries.
 const SUFFIX: &str = ".ferrule-cache";
+
+/// A folder with more files than this has a tally. A smaller one is listed at each write.
+const FEW_FILES: usize = 128;
+/// A large folder that is full gives up this share of its cap, so that listings are rare.
+const SPARE_SHARE: u64 = 16;
 
 #[derive(Debug)]
 pub(super) struct Folder(PathBuf);
@@ -22,6 +28,12 @@ struct Listed {
     used: SystemTime,
     len: u64,
     path: PathBuf,
+}
+
+/// What a listing found, less what was evicted.
+struct Contents {
+    files: usize,
+    bytes: u64,
 }
 
 impl Folder {
@@ -53,20 +65,57 @@ impl Folder {
         Some(bytes)
     }
 
-    /// There is no `fsync`: what a power cut tears fails its checksum.
     pub(super) fn write(&self, key: &Key, bytes: &[u8], cap: u64) -> io::Result<()> {
         let room = cap.checked_sub(bytes.len() as u64);
         // A cleaner of temporary files may have taken the folder.
         Self::open(&self.0)?;
-        // First, so that a full disk has room again, and last, for what others wrote meanwhile.
-        self.shrink_to(room.unwrap_or(cap))?;
-        room.ok_or(io::ErrorKind::FileTooLarge)?;
+        let mut locked = LockedTally::open(&self.0);
+        let tally = locked.as_ref().and_then(|locked| locked.read(&self.0));
+        let tally = match tally.filter(|tally| Some(tally.bytes) <= room) {
+            Some(tally) => {
+                self.put(key, bytes)?;
+                Tally {
+                    folder_time: FolderTime::renew(&self.0)?,
+                    bytes: tally.bytes + bytes.len() as u64,
+                    writes_left: tally.writes_left - 1,
+                }
+            }
+            None => {
+                // First, so that a full disk has room again, and last, for what others wrote meanwhile.
+                let before = self.shrink_to(room.unwrap_or(cap))?;
+                room.ok_or(io::ErrorKind::FileTooLarge)?;
+                self.put(key, bytes)?;
+                if locked.is_none() && before.files > FEW_FILES {
+                    _ = self.create_tally();
+                    locked = LockedTally::open(&self.0);
+                }
+                let folder_time = FolderTime::renew(&self.0)?;
+                let Contents { files, bytes } = self.shrink_to(cap)?;
+                Tally { folder_time, bytes, writes_left: files as u64 }
+            }
+        };
+        if let Some(locked) = locked {
+            // The entry is kept either way, and the old tally no longer matches the folder.
+            _ = locked.write(tally);
+        }
+        Ok(())
+    }
+
+    fn create_tally(&self) -> io::Result<()> {
+        let file = self.temporary()?;
+        file.as_file().set_len(size_of::<Tally>() as u64)?;
+        file.persist_noclobber(self.0.join(tally::NAME))?;
+        Ok(())
+    }
+
+    /// There is no `fsync`: what a power cut tears fails its checksum.
+    fn put(&self, key: &Key, bytes: &[u8]) -> io::Result<()> {
         let mut file = self.temporary()?;
         file.write_all(bytes)?;
         // The kernel's own stamp is coarser than the one that a hit sets.
         file.as_file().set_modified(SystemTime::now())?;
         file.persist(self.path_of(key))?;
-        self.shrink_to(cap)
+        Ok(())
     }
 
     /// For its owner alone.
@@ -83,20 +132,23 @@ impl Folder {
         Ok(files)
     }
 
-    fn shrink_to(&self, most: u64) -> io::Result<()> {
+    fn shrink_to(&self, mut most: u64) -> io::Result<Contents> {
         let files = self.list()?;
-        let mut total: u64 = files.iter().map(|file| file.len).sum();
+        let mut left = Contents { files: files.len(), bytes: files.iter().map(|it| it.len).sum() };
+        if left.bytes > most && left.files > FEW_FILES {
+            most -= most / SPARE_SHARE;
+        }
         for file in files {
-            if total <= most {
+            if left.bytes <= most {
                 break;
             }
             match self.evict(&file) {
                 Ok(false) => {}
                 Err(error) if error.kind() != io::ErrorKind::NotFound => {}
-                _ => total -= file.len,
+                _ => left = Contents { files: left.files - 1, bytes: left.bytes - file.len },
             }
         }
-        Ok(())
+        Ok(left)
     }
 
     /// Removes the file, unless it has been replaced or used since it was listed. It is moved aside
@@ -122,7 +174,7 @@ impl Listed {
 
 /// An entry is code, so one that another user could have written is not read.
 #[cfg(target_os = "linux")]
-fn is_trusted(file: &Metadata) -> bool {
+pub(super) fn is_trusted(file: &Metadata) -> bool {
     use std::os::unix::fs::MetadataExt;
     [0, rustix::process::geteuid().as_raw()].contains(&file.uid()) && file.mode() & 0o022 == 0
 }

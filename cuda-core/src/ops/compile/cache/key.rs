@@ -12,7 +12,11 @@ use crate::ops::compile::units::Units;
 use crate::ops::compile::{Compiler, Program};
 
 /// Parts of the options that write files, or that read files which the key does not cover.
-const UNCACHEABLE: [&str; 8] = [
+const UNCACHEABLE: [&str; 12] = [
+    "-Xcudafe",
+    "-Xllc",
+    "-Xlnk",
+    "-Xopt",
     "-pch",
     "-time",
     "-use-bundled-headers",
@@ -25,6 +29,14 @@ const UNCACHEABLE: [&str; 8] = [
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(in crate::ops::compile) struct Key(pub(super) [u8; 32]);
+
+/// What a job reads, at one moment.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(in crate::ops::compile) struct Inputs {
+    pub(super) key: Key,
+    /// A digest of when its headers were written. It shows an edit that has been undone.
+    stamps: [u8; 32],
+}
 
 impl fmt::Display for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -52,11 +64,15 @@ impl Hasher {
         items.iter().fold(self, Self::field)
     }
 
-    /// A file's path, size and time, for one that only an installer writes.
-    pub(super) fn installed_file(&mut self, path: &Path, metadata: &fs::Metadata) -> Option<()> {
-        let time = metadata.modified().ok()?.duration_since(UNIX_EPOCH).ok()?;
-        self.path(path).field(metadata.len().to_le_bytes()).field(time.as_nanos().to_le_bytes());
-        Some(())
+    /// What changes with each write of a file, even one that sets its time back.
+    pub(super) fn stamp(&mut self, metadata: &fs::Metadata) {
+        self.field(format!("{:?}", metadata.modified().ok()));
+        #[cfg(unix)]
+        {
+            use std::os::unix::fs::MetadataExt;
+            self.field(metadata.ino().to_le_bytes());
+            self.field(metadata.ctime().to_le_bytes()).field(metadata.ctime_nsec().to_le_bytes());
+        }
     }
 
     fn finish(self) -> [u8; 32] {
@@ -70,8 +86,11 @@ pub(in crate::ops::compile) struct Build([u8; 32]);
 
 impl Build {
     pub(in crate::ops::compile) fn of(library: &Path) -> Option<Self> {
-        let (library, mut hasher) = (library.canonicalize().ok()?, Hasher::default());
-        hasher.installed_file(&library, &fs::metadata(&library).ok()?)?;
+        let library = library.canonicalize().ok()?;
+        let metadata = fs::metadata(&library).ok()?;
+        let time = metadata.modified().ok()?.duration_since(UNIX_EPOCH).ok()?.as_nanos();
+        let mut hasher = Hasher::default();
+        hasher.path(&library).field(metadata.len().to_le_bytes()).field(time.to_le_bytes());
         Some(Self(hasher.finish()))
     }
 }
@@ -97,11 +116,11 @@ fn begin(job: &str, build: Option<&Build>, options: &[String]) -> Option<Hasher>
 
 impl Compiler {
     /// The target is among the `options`.
-    pub(in crate::ops::compile) fn key_of_compilation(
+    pub(in crate::ops::compile) fn inputs_of_compilation(
         &self,
         program: &Program,
         options: &[String],
-    ) -> Option<Key> {
+    ) -> Option<Inputs> {
         if env::var_os("NVRTC_APPEND_FLAGS").is_some_and(|flags| !flags.is_empty()) {
             return None;
         }
@@ -111,19 +130,19 @@ impl Compiler {
         for (name, text) in &program.headers {
             hasher.field(name).field(text);
         }
-        includes::hash(&mut hasher, program, options, &self.install.headers.folders)?;
-        Some(Key(hasher.finish()))
+        let stamps = includes::hash(&mut hasher, program, options)?;
+        Some(Inputs { key: Key(hasher.finish()), stamps: stamps.finish() })
     }
 }
 
-pub(in crate::ops::compile) fn key_of_link(
+pub(in crate::ops::compile) fn inputs_of_link(
     linker: &FoundLinker,
     units: &Units<'_>,
     options: &[String],
-) -> Option<Key> {
+) -> Option<Inputs> {
     let mut hasher = begin("link", linker.build.as_ref(), options)?;
     for unit in units.iter() {
         hasher.field(unit.c_name.as_bytes()).field(unit.image.bytes());
     }
-    Some(Key(hasher.finish()))
+    Some(Inputs { key: Key(hasher.finish()), stamps: Default::default() })
 }

@@ -4,15 +4,18 @@ mod entry;
 mod folder;
 mod includes;
 mod key;
+mod macros;
+mod pasting;
 mod scan;
+mod tally;
 
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use self::folder::Folder;
-use self::key::Key;
-pub(super) use self::key::{Build, key_of_link};
+use self::key::Inputs;
+pub(super) use self::key::{Build, inputs_of_link};
 use super::Compiler;
 use super::compiled::Output;
 use crate::base::{Error, ErrorKind, GIB, Result};
@@ -55,7 +58,8 @@ pub struct CompileCacheStats {
     pub hits: u64,
     /// Those that were looked for, and had to be run.
     pub misses: u64,
-    /// Those that cannot be cached, since they write files or their headers cannot be listed.
+    /// Those that cannot be cached, since they write files, read the clock, or may read a header
+    /// that cannot be listed.
     pub bypasses: u64,
     /// Results that were not kept, since they were over the cap or the folder refused them.
     pub failed_writes: u64,
@@ -76,7 +80,8 @@ impl CompileCache {
         Ok(Self { shared, cap: GIB as u64 })
     }
 
-    /// Limits the entries to `bytes` in all. Each write removes the least recently used ones.
+    /// Limits the entries to `bytes` in all. A write makes room by removing the least recently
+    /// used ones.
     #[must_use]
     pub fn cap(self, bytes: usize) -> Self {
         Self { cap: bytes as u64, ..self }
@@ -104,12 +109,12 @@ impl Compiler {
     /// What `run` gives, or gave earlier for the same key.
     pub(super) fn through_cache(
         &self,
-        key_now: impl Fn() -> Option<Key>,
+        inputs_now: impl Fn() -> Option<Inputs>,
         run: impl FnOnce() -> Result<Output>,
     ) -> Result<Output> {
         let Some(CompileCache { shared, cap }) = &self.cache else { return run() };
         let count = |counter: &AtomicU64| _ = counter.fetch_add(1, Relaxed);
-        let Some(key) = key_now() else {
+        let Some(inputs @ Inputs { key, .. }) = inputs_now() else {
             count(&shared.bypasses);
             return run();
         };
@@ -120,7 +125,7 @@ impl Compiler {
         count(&shared.misses);
         let output = run()?;
         // If a header was edited meanwhile, it is unknown which text the compiler read.
-        if key_now() == Some(key)
+        if inputs_now() == Some(inputs)
             && shared.folder.write(&key, &entry::encode(&key, &output), *cap).is_err()
         {
             count(&shared.failed_writes);

@@ -120,8 +120,8 @@ fn keep_loaded(code: *const c_void) {
     const PIN_BY_ADDRESS: u32 = 1 | 4;
     #[link(name = "kernel32")]
     unsafe extern "system" {
-        fn GetModuleHandleExW(flags: u32, name: *const u16, module: *mut *mut c_void) -> i32;
+        fn GetModuleHandleExW(flags: u32, address: *const c_void, module: *mut *mut c_void) -> i32;
     }
     // SAFETY: with these flags the name is an address, and the output is writable.
-    unsafe { GetModuleHandleExW(PIN_BY_ADDRESS, code.cast(), &mut null_mut()) };
+    unsafe { GetModuleHandleExW(PIN_BY_ADDRESS, code, &mut null_mut()) };
 }

@@ -15,6 +15,7 @@ pub(crate) enum Rank {
     /// The NVRTC libraries that have been found.
     Compilers,
     /// The pools of other processes that this one has open.
+    #[cfg(target_os = "linux")]
     ImportedPools,
     /// An arena's idle memory, chunks and list of heaps.
     Arena,

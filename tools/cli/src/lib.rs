@@ -2,13 +2,16 @@
 //! the driver.
 
 mod doctor;
+#[cfg(target_os = "linux")]
 mod replay;
+#[cfg(target_os = "linux")]
 mod text;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
 
 pub use doctor::Doctor;
+#[cfg(target_os = "linux")]
 pub use replay::Replay;
 
 /// How a command ended. Of several outcomes, the greatest counts.

@@ -7,8 +7,8 @@ use std::process::ExitCode;
 
 use clap::{Args, Parser, Subcommand};
 use cuda_core::Driver;
-use cuda_test_utils::{TestDriver, lint};
-use ferrule_cli::{Doctor, Replay, Status};
+use cuda_test_utils::lint;
+use ferrule_cli::{Doctor, Status};
 
 /// Examines a GPU host, finds uncapped memory pools, and shows how much GPU memory a job needs.
 #[derive(Parser)]
@@ -31,7 +31,14 @@ struct Arguments {
 enum Command {
     Doctor(Doctor),
     Lint(Lint),
-    Replay(Replay),
+    #[cfg(target_os = "linux")]
+    Replay(ferrule_cli::Replay),
+    /// Needs Linux
+    #[cfg(not(target_os = "linux"))]
+    Replay {
+        #[arg(allow_hyphen_values = true, hide = true)]
+        arguments: Vec<OsString>,
+    },
 }
 
 /// Finds uncapped CUDA memory pools in Rust source, and uses of the driver's default pool
@@ -61,8 +68,14 @@ fn main() -> ExitCode {
             let options = ["--format", format, "--"].map(OsString::from);
             lint::run_cli(options.into_iter().chain(paths.into_iter().map(Into::into)))
         }
+        #[cfg(not(target_os = "linux"))]
+        Command::Replay { .. } => {
+            eprintln!("error: replay needs Linux; copy the file there, where it needs no GPU");
+            Status::Failed.into()
+        }
+        #[cfg(target_os = "linux")]
         Command::Replay(replay) => {
-            let driver = TestDriver::from_env();
+            let driver = cuda_test_utils::TestDriver::from_env();
             Status::of(replay.run(driver, &mut io::stdout(), &mut io::stderr())).into()
         }
     }

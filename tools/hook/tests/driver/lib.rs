@@ -1,4 +1,5 @@
 //! The simulator as a shared library, so that a program finds it where it would find the driver.
+#![cfg(target_os = "linux")]
 
 use std::ffi::{c_char, c_int, c_uchar, c_uint, c_ulonglong, c_ushort, c_void};
 use std::sync::LazyLock;

@@ -11,6 +11,15 @@ use crate::workspace::{self, CRATES};
 /// A build that has one of these needs more than Rust.
 const NATIVE_BUILD_CRATES: [&str; 5] = ["bindgen", "cc", "clang-sys", "cmake", "pkg-config"];
 
+/// Cargo for someone with no toolkit or C compiler. It keeps nothing that only a later build would use.
+pub(crate) fn users_cargo(folder: &Path, target: &Path) -> Command {
+    let mut command = workspace::cargo();
+    command.current_dir(folder).env("CARGO_TARGET_DIR", target);
+    command.env_remove("CUDA_PATH").env("CC", "false").env("CXX", "false");
+    command.env("CARGO_INCREMENTAL", "0").env("CARGO_PROFILE_DEV_DEBUG", "0");
+    command
+}
+
 /// A copy of the workspace in `ci/consumers`, which has a program for each layer.
 pub(crate) struct Consumers {
     origin: &'static str,
@@ -48,10 +57,7 @@ impl Consumers {
     }
 
     fn cargo(&self) -> Command {
-        let mut command = workspace::cargo();
-        command.current_dir(&self.folder).env("CARGO_TARGET_DIR", &self.target);
-        command.env_remove("CUDA_PATH").env("CC", "false").env("CXX", "false");
-        command
+        users_cargo(&self.folder, &self.target)
     }
 
     pub(crate) fn check(&self) -> Result<()> {

@@ -23,6 +23,9 @@ pub(crate) struct Options {
     /// Build only these parts.
     #[arg(long, value_enum, value_delimiter = ',')]
     only: Vec<Part>,
+    /// Take the examples unoptimised from the suite's build, which is quicker.
+    #[arg(long)]
+    dev_examples: bool,
     /// Build only programs whose names contain one of these. Tests are named LAYER-TARGET.
     names: Vec<String>,
 }
@@ -65,15 +68,23 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     fs::create_dir_all(&target)?;
     let staging = tempfile::tempdir_in(&target)?;
     let draft = staging.path().join("bundle");
-    for &part in Part::value_variants() {
-        let folder = draft.join(part.folder());
-        fs::create_dir_all(&folder)?;
-        build(part, &programs, &folder)?;
+    for part in Part::value_variants() {
+        fs::create_dir_all(draft.join(part.folder()))?;
+    }
+    // Each choice of packages gives its own features. The suite's lets its build be used as it is.
+    let of = |part| programs.iter().filter(move |program| program.part == part);
+    build(&["test", "--no-run", "--workspace"], of(Part::Tests), &draft)?;
+    let release = ["build", "--release", "--package=ferrule-cuda-core"];
+    if options.dev_examples {
+        build(&["build", "--workspace"], of(Part::Examples), &draft)?;
+        build(&release, of(Part::Bench), &draft)?;
+    } else {
+        build(&release, of(Part::Examples).chain(of(Part::Bench)), &draft)?;
     }
     for folder in DATA.into_iter().filter(|folder| workspace::root().join(folder).is_dir()) {
         workspace::copy_sources(&workspace::root().join(folder), &draft.join(folder))?;
     }
-    fs::copy(workspace::root().join("ci/gpu-bundle/run"), draft.join("run"))?;
+    workspace::copy_sources(&workspace::root().join("ci/gpu-bundle"), &draft)?;
     if size_of_folder(&draft)? >= SIZE_LIMIT {
         compress_programs(&draft)?;
     }
@@ -130,24 +141,24 @@ fn program(layer: &str, target: &Value) -> Option<Program> {
     Some(Program { part, name, selector, source: source.to_owned() })
 }
 
-fn build(part: Part, programs: &[Program], folder: &Path) -> Result<()> {
-    let programs: Vec<_> = programs.iter().filter(|program| program.part == part).collect();
+fn build<'a>(
+    command: &[&str],
+    programs: impl Iterator<Item = &'a Program>,
+    bundle: &Path,
+) -> Result<()> {
+    let programs = Vec::from_iter(programs);
     let mut selectors: Vec<_> = programs.iter().map(|program| &program.selector).collect();
     selectors.sort();
     selectors.dedup();
     if selectors.is_empty() {
         return Ok(());
     }
-    // Each choice of packages gives its own features. The suite's lets its build be used as it is.
-    let command: &[&str] = match part {
-        Part::Tests => &["test", "--no-run", "--workspace"],
-        Part::Examples | Part::Bench => &["build", "--release", "--package=ferrule-cuda-core"],
-    };
     let messages = workspace::build_messages(workspace::cargo().args(command).args(selectors))?;
     for program in programs {
         let (built, name) = artifact(program, &messages)
             .with_context(|| format!("cargo built nothing for {}", program.name))?;
-        workspace::run(Command::new("strip").arg("-o").arg(folder.join(name)).arg(built))?;
+        let stripped = bundle.join(program.part.folder()).join(name);
+        workspace::run(Command::new("strip").arg("-o").arg(stripped).arg(built))?;
     }
     Ok(())
 }

@@ -35,12 +35,12 @@ pub(crate) fn run() -> Result<()> {
     check_tools(&Origin::Git(&url), &scratch.join("git-tools"), &target)
 }
 
-/// Packages the workspace, and returns the folder where the archives are unpacked. `target` must be
-/// fresh, or cargo verifies against an older package of the same version.
+/// Packages the workspace, and returns the folder where the archives are unpacked. Cargo need not
+/// verify them, since each is built from there.
 fn package(scratch: &Path, target: &Path) -> Result<PathBuf> {
     let arguments =
-        ["package", "--workspace", "--exclude=simulated-libcuda", "--allow-dirty", "--target-dir"];
-    workspace::run(workspace::cargo().args(arguments).arg(target))?;
+        ["package", "--workspace", "--exclude=simulated-libcuda", "--allow-dirty", "--no-verify"];
+    workspace::run(workspace::cargo().args(arguments).arg("--target-dir").arg(target))?;
 
     let unpacked = scratch.join("crates");
     fs::create_dir(&unpacked)?;

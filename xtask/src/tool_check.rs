@@ -7,6 +7,7 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 use serde_json::Value;
 
+use crate::consumers::users_cargo;
 use crate::workspace::{self, CRATES};
 
 /// The folders under `tools`. Each is published as `ferrule-<folder>`.
@@ -24,9 +25,8 @@ pub(crate) enum Origin<'a> {
 pub(crate) fn check_tools(origin: &Origin<'_>, folder: &Path, target: &Path) -> Result<()> {
     fs::create_dir(folder)?;
     let cargo = |action: &str| {
-        let mut command = workspace::cargo();
-        command.current_dir(folder).env("CARGO_TARGET_DIR", target).args([action, "--quiet"]);
-        command.env_remove("CUDA_PATH").env("CC", "false").env("CXX", "false");
+        let mut command = users_cargo(folder, target);
+        command.args([action, "--quiet"]);
         // The packages name each other by version alone.
         if let Origin::Packages(folder_of) = origin {
             let patch = |name| format!("patch.crates-io.ferrule-{name}.path={:?}", folder_of(name));

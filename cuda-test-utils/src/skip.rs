@@ -64,7 +64,10 @@ pub(crate) fn log(event: &str, detail: &str) {
     let Some(path) = env::var_os("CUDA_TEST_LOG").filter(|path| !path.is_empty()) else { return };
     let (binary, thread) = (env::current_exe().unwrap_or_default(), thread::current());
     let binary = binary.file_name().unwrap_or_default().to_string_lossy();
-    let fields = [event, &binary, thread.name().unwrap_or("a test"), detail];
+    // Nextest's name for the test reaches its other threads and its children too.
+    let test = env::var("NEXTEST_TEST_NAME");
+    let fields =
+        [event, &binary, test.as_deref().unwrap_or(thread.name().unwrap_or("a test")), detail];
     let line = fields.map(|field| field.replace(char::is_control, " ")).join("\t") + "\n";
     // One write, so that the lines of parallel tests do not mix.
     let file = File::options().append(true).create(true).open(&path);

@@ -5,8 +5,8 @@ use std::path::Path;
 
 #[cfg(doc)]
 use super::ReadErrorKind;
-use super::sites::Sites;
-use super::{ReadError, Reader};
+use super::usage::{Group, Origin, Reserved};
+use super::{Failure, ReadError, Reader};
 
 /// One step of a [`Trace`]. Slots and streams are dense, so both can index a `Vec`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -30,6 +30,48 @@ pub enum Op {
     },
 }
 
+/// Memory that PyTorch keeps apart, usually for CUDA graphs. What a capture frees there is used again
+/// at each replay of its graph.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PrivatePool {
+    /// PyTorch's `segment_pool_id`. `None` stands for all that were released before the snapshot.
+    pub id: Option<[u64; 2]>,
+    /// The most that its segments held.
+    pub bytes: usize,
+    /// The most that a [`Replay`](super::Replay) holds for it. That is more than `bytes` if the arena
+    /// needs more as PyTorch's whole allocator, where a capture reuses its blocks whole.
+    pub replayed_bytes: usize,
+}
+
+/// A device of a snapshot, other than the one that was read.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct OtherDevice {
+    /// Its number, for [`Reader::device`].
+    pub device: usize,
+    /// Its [`Trace::peak_live`].
+    pub peak_live: usize,
+    /// The size of its [`Trace::failure`].
+    pub failed_bytes: Option<usize>,
+}
+
+/// Memory that a replay holds for a private pool, from before one step until before another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Held {
+    pub(super) bytes: usize,
+    pub(super) from: usize,
+    pub(super) until: Option<usize>,
+}
+
+/// A request that failed before `step`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct FailedRequest {
+    pub(super) step: usize,
+    pub(super) stream: u16,
+    pub(super) bytes: usize,
+}
+
 /// The allocations and frees of a program, in order.
 ///
 /// It is read from a table with the columns `action,id,bytes,stream`, from RMM's log, or from a
@@ -42,11 +84,22 @@ pub struct Trace {
     pub(super) streams: usize,
     pub(super) peak_live: usize,
     pub(super) unmatched_frees: usize,
-    pub(super) failed_allocations: usize,
     pub(super) never_freed: usize,
-    pub(super) sites: Sites,
+    /// One for each step.
+    pub(super) origins: Vec<Origin>,
+    pub(super) groups: Vec<Group>,
+    pub(super) first_reserved: Reserved,
+    /// Each change to that, with the step that follows it.
+    pub(super) reserved: Vec<(usize, Reserved)>,
+    pub(super) private_pools: Vec<PrivatePool>,
+    pub(super) held: Vec<Held>,
+    pub(super) failed: Vec<FailedRequest>,
+    pub(super) failure: Option<Failure>,
+    pub(super) has_gaps: bool,
+    pub(super) cut_line: Option<usize>,
     device: Option<usize>,
     other_devices: Vec<usize>,
+    other_device_figures: Vec<OtherDevice>,
 }
 
 impl Trace {
@@ -105,7 +158,34 @@ impl Trace {
 
     /// How many allocations were logged as having failed.
     pub fn failed_allocations(&self) -> usize {
-        self.failed_allocations
+        self.failed.len()
+    }
+
+    /// The last of those.
+    pub fn failure(&self) -> Option<&Failure> {
+        self.failure.as_ref()
+    }
+
+    /// A snapshot's private pools, largest first.
+    pub fn private_pools(&self) -> &[PrivatePool] {
+        &self.private_pools
+    }
+
+    /// The most that the job's own allocator had reserved, if the input tells.
+    pub fn recorded_peak_reserved(&self) -> Option<usize> {
+        let changes = self.reserved.iter().map(|(_, reserved)| reserved.total);
+        changes.fold(self.first_reserved.total, Option::max)
+    }
+
+    /// Whether a snapshot's history was stopped for a time. The steps then include the frees and the
+    /// allocations that it must have missed.
+    pub fn has_gaps(&self) -> bool {
+        self.has_gaps
+    }
+
+    /// The last line of a table, if it was cut short and so left out.
+    pub fn cut_line(&self) -> Option<usize> {
+        self.cut_line
     }
 
     /// How many allocations are still live at the end.
@@ -123,7 +203,13 @@ impl Trace {
         &self.other_devices
     }
 
-    pub(super) fn of_device(self, device: usize, other_devices: Vec<usize>) -> Self {
-        Self { device: Some(device), other_devices, ..self }
+    /// The figures of each of those.
+    pub fn other_device_figures(&self) -> &[OtherDevice] {
+        &self.other_device_figures
+    }
+
+    pub(super) fn of_device(self, device: usize, others: Vec<OtherDevice>) -> Self {
+        let other_devices = others.iter().map(|other| other.device).collect();
+        Self { device: Some(device), other_devices, other_device_figures: others, ..self }
     }
 }

@@ -11,6 +11,7 @@ pub struct ReadError {
     path: Option<PathBuf>,
     line: Option<usize>,
     cause: String,
+    is_over_max_bytes: bool,
     /// Wrapped because an `io::Error` would cost this type its unwind safety. It is only ever read.
     source: Option<AssertUnwindSafe<io::Error>>,
 }
@@ -33,7 +34,19 @@ pub enum ReadErrorKind {
 
 impl ReadError {
     pub(super) fn new(kind: ReadErrorKind, cause: impl fmt::Display) -> Self {
-        Self { kind, path: None, line: None, cause: cause.to_string(), source: None }
+        let cause = cause.to_string();
+        Self { kind, path: None, line: None, cause, is_over_max_bytes: false, source: None }
+    }
+
+    pub(super) fn over_max_bytes(what: &str, max_bytes: u64) -> Self {
+        let cause = format!("{what} is larger than the limit of {max_bytes} bytes");
+        Self { is_over_max_bytes: true, ..Self::new(ReadErrorKind::TooLarge, cause) }
+    }
+
+    /// The error of a read, which may be one of ours that was passed through `io::Read`.
+    pub(super) fn of_input(error: io::Error) -> Self {
+        let other = |error: io::Error| Self::io(format!("cannot read the input: {error}"), error);
+        error.downcast().unwrap_or_else(other)
     }
 
     pub(super) fn io(cause: String, source: io::Error) -> Self {
@@ -59,6 +72,11 @@ impl ReadError {
     /// The sort of fault.
     pub fn kind(&self) -> ReadErrorKind {
         self.kind
+    }
+
+    /// Whether a larger [`Reader::max_bytes`](super::Reader::max_bytes) would have let it through.
+    pub fn is_over_max_bytes(&self) -> bool {
+        self.is_over_max_bytes
     }
 
     /// The line at fault, counted from 1 as an editor does.

@@ -16,22 +16,23 @@
 mod allocations;
 mod builder;
 mod error;
+mod failure;
 mod logs;
 mod number;
-mod pickle;
 mod replay;
 mod requests;
-mod sites;
 mod snapshot;
 mod source;
 mod table;
+mod usage;
 
-pub use allocations::{Op, Trace};
+pub use allocations::{Op, OtherDevice, PrivatePool, Trace};
 pub use error::{ReadError, ReadErrorKind};
+pub use failure::{Failure, FailureCause};
 pub use replay::Replay;
 pub use requests::{Request, RequestTrace};
-pub use sites::Holder;
 pub use source::Reader;
+pub use usage::{Holder, Usage};
 
 static_assertions::assert_impl_all!(Trace: Send, Sync);
 static_assertions::assert_impl_all!(RequestTrace: Send, Sync);

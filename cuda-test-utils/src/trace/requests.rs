@@ -6,7 +6,7 @@ use std::path::Path;
 use serde_json::Value;
 
 use super::error::excerpt;
-use super::table::{Table, bad_row, line_at};
+use super::table::{CutRow, Table, bad_row, line_at};
 use super::{ReadError, ReadErrorKind, Reader, number};
 
 const FORMATS: &str = "a table with the columns `ContextTokens,GeneratedTokens`, or Mooncake's JSON \
@@ -75,7 +75,7 @@ impl RequestTrace {
             }
         };
         let mut requests = Vec::new();
-        table.for_each_row(|[context, generated]| {
+        table.for_each_row(CutRow::Refuse, |[context, generated]| {
             // Nothing else tells it from a very large request.
             if context.is_in_summary_row() {
                 return Err(bad_row("this is a summary row, not a request; remove it"));

@@ -1,20 +1,21 @@
 //! From a file or a stream of bytes to a trace, under a size limit.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, Chain, Cursor, Read};
 use std::path::Path;
 
 use encoding_rs_io::DecodeReaderBytes;
 use flate2::read::MultiGzDecoder;
 
-use super::{ReadError, ReadErrorKind, RequestTrace, Trace, logs, pickle, snapshot};
+use super::{ReadError, ReadErrorKind, RequestTrace, Trace, logs, snapshot};
 
-/// The most bytes that a trace may hold, both before and after gzip is undone: 256 MiB.
-const DEFAULT_MAX_BYTES: u64 = 256 << 20;
+/// The most bytes that a trace may hold, both before and after gzip is undone: 8 GiB.
+const DEFAULT_MAX_BYTES: u64 = 8 << 30;
+const HEADER_SEARCH_BYTES: u64 = 4 << 20;
 
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 
-/// Reads traces under a size limit other than the default of 256 MiB, or for a chosen device.
+/// Reads traces under a size limit other than the default of 8 GiB, or for a chosen device.
 ///
 /// ```
 /// use cuda_test_utils::trace::{ReadErrorKind, Reader};
@@ -48,8 +49,8 @@ impl Reader {
         self
     }
 
-    /// Reads this device from a snapshot, in place of the one with the longest history. Tables have
-    /// one device, and are read as ever.
+    /// Reads this device from a snapshot, in place of one that ran out of memory or else the one
+    /// with the longest history. Tables have one device, and are read as ever.
     #[must_use]
     pub fn device(mut self, ordinal: usize) -> Self {
         self.device = Some(ordinal);
@@ -61,10 +62,11 @@ impl Reader {
     /// # Errors
     /// See [`ReadErrorKind`].
     pub fn trace(&self, input: impl Read) -> Result<Trace, ReadError> {
-        match self.content(input)? {
-            bytes if pickle::is_pickle(&bytes) => snapshot::parse(&bytes, self.device),
-            bytes => logs::parse(&decode(&bytes)?),
+        let content = self.content(input)?;
+        if snapshot::is_pickle(start(&content)) {
+            return snapshot::parse(content, self.device);
         }
+        logs::parse(&decode(content, |start| logs::find_table(start).map(drop))?)
     }
 
     /// Reads an allocation trace from a file, and names it after the file.
@@ -82,7 +84,12 @@ impl Reader {
     /// # Errors
     /// See [`ReadErrorKind`].
     pub fn requests(&self, input: impl Read) -> Result<RequestTrace, ReadError> {
-        RequestTrace::parse(&decode(&self.content(input)?)?)
+        // The start ends within a row, so only its header can be judged.
+        let check_start = |start: &str| match RequestTrace::parse(start) {
+            Err(error) if error.kind() == ReadErrorKind::Header => Err(error),
+            _ => Ok(()),
+        };
+        RequestTrace::parse(&decode(self.content(input)?, check_start)?)
     }
 
     /// Reads a request trace from a file.
@@ -98,34 +105,57 @@ impl Reader {
         let io = |error: io::Error| ReadError::io(error.to_string(), error);
         let file = File::open(path).map_err(io)?;
         if file.metadata().map_err(io)?.len() > self.max_bytes {
-            return Err(self.too_large("the file"));
+            return Err(ReadError::over_max_bytes("the file", self.max_bytes));
         }
         Ok(file)
     }
 
-    fn content(&self, input: impl Read) -> Result<Vec<u8>, ReadError> {
-        let mut bytes = self.read_limited(input, "the input")?;
-        if bytes.starts_with(&GZIP_MAGIC) {
-            bytes = self.read_limited(MultiGzDecoder::new(&bytes[..]), "the gzip content")?;
+    /// The input, with gzip undone, as a stream: a snapshot is never in memory whole.
+    fn content<'a>(&self, input: impl Read + 'a) -> Result<Peeked<'a>, ReadError> {
+        let input = self.peek(input, "the input")?;
+        if start(&input) == GZIP_MAGIC {
+            return self.peek(MultiGzDecoder::new(input), "the gzip content");
         }
-        Ok(bytes)
+        Ok(input)
     }
 
-    fn read_limited(&self, input: impl Read, what: &str) -> Result<Vec<u8>, ReadError> {
-        let mut bytes = Vec::new();
-        input
-            .take(self.max_bytes.saturating_add(1))
-            .read_to_end(&mut bytes)
-            .map_err(|error| ReadError::io(format!("cannot read {what}: {error}"), error))?;
-        if bytes.len() as u64 > self.max_bytes {
-            return Err(self.too_large(what));
-        }
-        Ok(bytes)
+    fn peek<'a>(&self, input: impl Read + 'a, what: &'static str) -> Result<Peeked<'a>, ReadError> {
+        let mut rest = Limited { input, what, max_bytes: self.max_bytes, bytes_read: 0 };
+        let mut start = Vec::new();
+        rest.by_ref().take(2).read_to_end(&mut start).map_err(ReadError::of_input)?;
+        Ok(Cursor::new(start).chain(Box::new(rest)))
     }
+}
 
-    fn too_large(&self, what: &str) -> ReadError {
-        let cause = format!("{what} is larger than the limit of {} bytes", self.max_bytes);
-        ReadError::new(ReadErrorKind::TooLarge, cause)
+/// An input whose first two bytes can be seen before it is read.
+type Peeked<'a> = Chain<Cursor<Vec<u8>>, Box<dyn Read + 'a>>;
+
+fn start<'a>(input: &'a Peeked<'_>) -> &'a [u8] {
+    input.get_ref().0.get_ref()
+}
+
+/// Its errors hold a [`ReadError`].
+struct Limited<R> {
+    input: R,
+    what: &'static str,
+    max_bytes: u64,
+    bytes_read: u64,
+}
+
+impl<R: Read> Read for Limited<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.input.read(buffer).map_err(|error| {
+            if error.kind() == io::ErrorKind::Interrupted {
+                return error;
+            }
+            let named = |error| ReadError::io(format!("cannot read {}: {error}", self.what), error);
+            io::Error::other(error.downcast().unwrap_or_else(named))
+        })?;
+        self.bytes_read += count as u64;
+        if self.bytes_read > self.max_bytes {
+            return Err(io::Error::other(ReadError::over_max_bytes(self.what, self.max_bytes)));
+        }
+        Ok(count)
     }
 }
 
@@ -140,11 +170,20 @@ fn name_of(path: &Path) -> String {
     name.to_string_lossy().into_owned()
 }
 
+/// Reads text. `check_start` sees the start of a long one first, so that a large file of another kind
+/// is refused unread.
+///
 /// Lossy on purpose: the columns that matter are ASCII, so a legacy code page in another column
 /// does no harm, and damage to a needed cell fails where that cell is parsed.
-fn decode(bytes: &[u8]) -> Result<String, ReadError> {
-    let mut utf8 = Vec::new();
-    let decoded = DecodeReaderBytes::new(bytes).read_to_end(&mut utf8);
-    decoded.map_err(|error| ReadError::io(error.to_string(), error))?;
-    Ok(String::from_utf8_lossy(&utf8).into_owned())
+fn decode(
+    input: impl Read,
+    check_start: impl FnOnce(&str) -> Result<(), ReadError>,
+) -> Result<String, ReadError> {
+    let (mut input, mut utf8) = (DecodeReaderBytes::new(input), Vec::new());
+    input.by_ref().take(HEADER_SEARCH_BYTES).read_to_end(&mut utf8).map_err(ReadError::of_input)?;
+    if utf8.len() as u64 == HEADER_SEARCH_BYTES {
+        check_start(&String::from_utf8_lossy(&utf8))?;
+        input.read_to_end(&mut utf8).map_err(ReadError::of_input)?;
+    }
+    Ok(String::from_utf8(utf8).unwrap_or_else(|it| String::from_utf8_lossy(it.as_bytes()).into()))
 }

@@ -18,6 +18,13 @@ const LAST_ROW: &str = "\n\u{4}";
 /// The columns that one format needs.
 pub(super) type Layout<const N: usize> = [&'static str; N];
 
+/// What to do with a last row that stops part way, as a killed job leaves it.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum CutRow {
+    Refuse,
+    Skip,
+}
+
 pub(super) struct Table<'a, const N: usize> {
     text: &'a str,
     /// Where the rows under the header start.
@@ -82,10 +89,12 @@ impl<'a, const N: usize> Table<'a, N> {
     }
 
     /// Calls `visit` with the needed cells of each data row, and adds the line to its error.
+    /// Returns the line of a row that was skipped as cut.
     pub(super) fn for_each_row(
         &self,
+        cut_row: CutRow,
         mut visit: impl FnMut([Cell<'_>; N]) -> Result<(), ReadError>,
-    ) -> Result<(), ReadError> {
+    ) -> Result<Option<usize>, ReadError> {
         let body = &self.text.as_bytes()[self.body..];
         let mut reader = csv_reader(body.chain(LAST_ROW.as_bytes()), self.delimiter);
         let mut record = StringRecord::new();
@@ -95,20 +104,36 @@ impl<'a, const N: usize> Table<'a, N> {
                 Err(error) => Err(bad_row(error)),
                 Ok(_) if reader.position().byte() as usize == body.len() + LAST_ROW.len() => {
                     if record.as_slice() == &LAST_ROW[1..] {
-                        return Ok(());
+                        return Ok(None);
                     }
                     Err(bad_row("a quote is opened and never closed"))
                 }
-                Ok(false) => return Ok(()),
-                Ok(true) => self.visit_row(&record, &mut visit),
+                Ok(false) => return Ok(None),
+                Ok(true) => self.visit_row(&record, start, &mut visit),
             };
-            outcome.map_err(|error| error.at_line(line_at(self.text, start)))?;
+            if let Err(error) = outcome {
+                let line = line_at(self.text, start);
+                let is_skipped = cut_row == CutRow::Skip && self.is_cut(&record, start);
+                return if is_skipped { Ok(Some(line)) } else { Err(error.at_line(line)) };
+            }
         }
+    }
+
+    /// Whether a bad row has no line ending, and stops before its last cell is whole.
+    fn is_cut(&self, record: &StringRecord, start: usize) -> bool {
+        let rest = self.text.get(start..).unwrap_or_default().trim_start_matches(['\r', '\n']);
+        let last = record.iter().next_back().unwrap_or_default();
+        let has_partial_cell = ["0x", "(nil"].iter().any(|whole| whole.starts_with(clean(last)));
+        let stops_early = record.len() < self.names.len()
+            || (record.len() == self.names.len() && has_partial_cell)
+            || last.ends_with(LAST_ROW);
+        stops_early && !rest.contains(['\r', '\n']) && !is_summary(record)
     }
 
     fn visit_row(
         &self,
         record: &StringRecord,
+        row_offset: usize,
         visit: &mut impl FnMut([Cell<'_>; N]) -> Result<(), ReadError>,
     ) -> Result<(), ReadError> {
         let cells: [Cell<'_>; N] = std::array::from_fn(|index| Cell {
@@ -116,6 +141,7 @@ impl<'a, const N: usize> Table<'a, N> {
             column: self.layout[index],
             delimiter: self.delimiter,
             row: record,
+            row_offset,
         });
         let filled = record.iter().filter(|cell| !clean(cell).is_empty()).count();
         // A full row may start with `#` too, when its first column is free text.
@@ -139,13 +165,13 @@ pub(super) struct Cell<'a> {
     column: &'static str,
     delimiter: u8,
     row: &'a StringRecord,
+    /// For [`line_at`].
+    pub(super) row_offset: usize,
 }
 
 impl Cell<'_> {
-    /// Whether the row starts as a spreadsheet's summary does.
     pub(super) fn is_in_summary_row(&self) -> bool {
-        let labels = ["total", "totals", "grand total", "subtotal", "sum", "average", "mean"];
-        labels.iter().any(|label| same_name(self.beside(Some(0)), label))
+        is_summary(self.row)
     }
 
     /// The row's text in a column from [`Table::column`].
@@ -172,6 +198,12 @@ impl Cell<'_> {
         let found = if self.text.is_empty() { "empty".to_owned() } else { excerpt(self.text) };
         bad_row(format_args!("`{}` is {found}; expected {what}", self.column))
     }
+}
+
+/// Whether the row starts as a spreadsheet's summary does.
+fn is_summary(row: &StringRecord) -> bool {
+    let labels = ["total", "totals", "grand total", "subtotal", "sum", "average", "mean"];
+    labels.iter().any(|label| same_name(row.get(0).unwrap_or_default(), label))
 }
 
 pub(super) fn bad_row(cause: impl std::fmt::Display) -> ReadError {

@@ -130,3 +130,30 @@ fn files_give_their_name_to_the_trace_and_to_errors() {
     std::fs::write(&path, gzip(SAMPLE)).unwrap();
     assert_eq!(Trace::from_path(&path).unwrap().name(), "run.v2");
 }
+
+#[rstest]
+#[case::rmm(
+    "Thread,Time,Action,Pointer,Size,Stream\n1,0.5,allocate,0xa0,64,(nil)\n",
+    "1,0.6,allocate failure,(nil),4096,(nil)"
+)]
+#[case::rmm_crlf("Action,Pointer,Size,Stream\r\nallocate,0xa0,64,0\r\n", "allocate,0xb0,4096,0x5")]
+#[case::ours("action,id,bytes,stream\nalloc,0,64,0\n", "alloc,1,4096,0")]
+fn a_log_cut_within_a_row_has_the_whole_rows(#[case] whole: &str, #[case] row: &str) {
+    // A cut just after the `0` of a last cell leaves a whole row.
+    for end in (1..row.len()).filter(|&end| !row[..end].ends_with("4096,0")) {
+        let trace = read(format!("{whole}{}", &row[..end])).unwrap();
+        let found = (trace.peak_live(), trace.failed_allocations(), trace.cut_line());
+        assert_eq!(found, (64, 0, Some(3)), "{}", &row[..end]);
+    }
+    assert_eq!(read(format!("{whole}{row}")).unwrap().cut_line(), None);
+}
+
+#[rstest]
+#[case::cut_in_a_quote("alloc,1,8,0,\"wei", Some(3))]
+#[case::ended("alloc,1\n", None)]
+#[case::whole_but_wrong("grow,1,8,0,kv", None)]
+#[case::summary("Total,,72", None)]
+fn only_a_last_row_that_stops_early_is_cut(#[case] row: &str, #[case] cut: Option<usize>) {
+    let trace = read(format!("action,id,bytes,stream,tag\nalloc,0,64,0,kv\n{row}"));
+    assert_eq!(trace.map(|it| it.cut_line()).map_err(|it| it.line()), cut.map(Some).ok_or(Some(3)));
+}

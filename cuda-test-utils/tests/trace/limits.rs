@@ -3,7 +3,7 @@ use cuda_test_utils::trace::{ReadErrorKind, Reader, Trace};
 use crate::{SAMPLE, gzip, read};
 
 // The limits that docs/recording.md states.
-const DEFAULT_MAX_BYTES: u64 = 256 << 20;
+const DEFAULT_MAX_BYTES: u64 = 8 << 30;
 const MAX_STREAMS: usize = 4096;
 
 #[test]
@@ -32,6 +32,30 @@ fn a_huge_file_is_refused_unread() {
     file.as_file().set_len(DEFAULT_MAX_BYTES + 1).unwrap();
     let error = Trace::from_path(file.path()).unwrap_err();
     assert!(error.to_string().contains("the file is larger than the limit"), "{error}");
+    assert!(error.is_over_max_bytes());
+}
+
+#[test]
+fn a_long_input_of_another_kind_is_refused_by_its_start() {
+    let endless = || std::io::repeat(0);
+    assert_eq!(Trace::from_reader(endless()).unwrap_err().kind(), ReadErrorKind::Header);
+    assert_eq!(Reader::new().requests(endless()).unwrap_err().kind(), ReadErrorKind::Header);
+}
+
+#[test]
+fn a_table_is_read_past_the_start_that_is_checked() {
+    let note = "x".repeat(5 << 20);
+    let trace = read(format!("action,id,bytes,stream,note\nalloc,0,8,0,{note}\nalloc,1,4,0\n"));
+    assert_eq!(trace.unwrap().peak_live(), 12);
+}
+
+#[test]
+fn a_snapshot_is_under_the_limit_and_the_checksum_too() {
+    let whole = crate::pickler::snapshot(&[], &[]);
+    let error = Reader::new().max_bytes(whole.len() as u64 - 1).trace(&whole[..]).unwrap_err();
+    assert!(error.is_over_max_bytes(), "{error}");
+    let zipped = gzip(whole);
+    assert_eq!(read(&zipped[..zipped.len() - 1]).unwrap_err().kind(), ReadErrorKind::Io);
 }
 
 #[test]

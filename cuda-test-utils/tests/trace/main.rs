@@ -2,10 +2,15 @@
 #![cfg(feature = "trace")]
 
 mod allocations;
+mod failures;
 mod fuzz;
+mod gaps;
 mod limits;
+mod pickler;
+mod pools;
 mod requests;
 mod saved_forms;
+mod scale;
 mod snapshots;
 
 use std::io::Write;

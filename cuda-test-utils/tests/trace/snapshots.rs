@@ -1,8 +1,12 @@
+use std::num::NonZeroUsize;
+
 use cuda_core::record::{Recorder, with_tag};
 use cuda_test_utils::trace::{Op, ReadErrorKind, Reader};
 use fastrand::Rng;
 use rstest::rstest;
+use serde_json::{Value, json};
 
+use crate::pickler::{self, MIB, entry, frames, segment, snapshot};
 use crate::{gzip, read};
 
 // Written by pickles/write.py.
@@ -62,6 +66,7 @@ fn our_own_snapshot_reads_even_without_its_start(#[values(0, 2, 100)] kept: usiz
 
     let trace = read(file).unwrap();
     assert_eq!(trace.peak_live(), if kept == 0 { 5000 } else { 5300 });
+    assert!(kept == 0 || trace.peak().cached.is_none(), "its segments are no cache");
     let site = trace.holders_at_peak().remove(0).site.unwrap();
     assert!(site.starts_with("weights at ") && site.contains("snapshots.rs:"), "{site}");
 }
@@ -77,26 +82,67 @@ fn pickle(parts: &[&[u8]]) -> Vec<u8> {
 )]
 #[case("void torch::autograd::AccumulateGrad::accumulateGrad<F>(at::Tensor&)", "AccumulateGrad")]
 fn the_backward_pass_is_named_by_its_node(#[case] function: &str, #[case] node: &str) {
-    let text = |text: &str| [&[0x8c, text.len() as u8], text.as_bytes()].concat();
-    let list = |items: &[Vec<u8>]| [b"](", &items.concat()[..], b"e"].concat();
-    let dict = |fields: &[(&str, Vec<u8>)]| {
-        let pairs = fields.iter().flat_map(|(key, value)| [text(key), value.clone()].concat());
-        [b"}(", &Vec::from_iter(pairs)[..], b"u"].concat()
-    };
-    let frames = [("malloc", 9), (function, 0), ("torch::autograd::Engine::thread_main()", 0)].map(
-        |(name, line)| {
-            dict(&[("filename", text("??")), ("line", vec![b'K', line]), ("name", text(name))])
-        },
-    );
-    let entry = dict(&[
-        ("action", text("alloc")),
-        ("addr", vec![b'K', 1]),
-        ("size", vec![b'K', 8]),
-        ("frames", list(&frames)),
-    ]);
-    let snapshot = dict(&[("segments", list(&[])), ("device_traces", list(&[list(&[entry])]))]);
-    let site = read(pickle(&[&snapshot])).unwrap().holders_at_peak().remove(0).site;
-    assert_eq!(site, Some(format!("{node} in the backward pass")));
+    let frames = [("malloc", 9), (function, 0), ("torch::autograd::Engine::thread_main()", 0)]
+        .map(|(name, line)| json!({ "filename": "??", "line": line, "name": name }));
+    assert_eq!(site_of(json!(frames)), Some(format!("{node} in the backward pass")));
+}
+
+fn site_of(frames: Value) -> Option<String> {
+    let mut alloc = entry("alloc", 0, 1, 1);
+    alloc["frames"] = frames;
+    read(snapshot(&[], &[&[alloc]])).unwrap().holders_at_peak().remove(0).site
+}
+
+#[rstest]
+fn a_frame_with_no_line_is_still_a_site(#[values(json!(u64::MAX), json!(-1))] line: Value) {
+    let frames = json!([{ "filename": "job.py", "line": line, "name": "run" }]);
+    assert_eq!(site_of(frames).as_deref(), Some("run at job.py"));
+}
+
+#[test]
+fn the_standard_library_is_not_the_users_code() {
+    let copy = json!({ "filename": "/usr/lib/python3.12/copy.py", "line": 1, "name": "deepcopy" });
+    assert_eq!(site_of(json!([copy, frames(7)[0]])).as_deref(), Some("run at job.py:7"));
+}
+
+#[rstest]
+fn pytorch_2_0_has_the_frames_under_a_blocks_history(#[values(false, true)] has_entry: bool) {
+    let mut held = segment(0, [0, 0], &[(4, true)]);
+    held["blocks"][0]["history"] = json!([{ "real_size": 3 * MIB, "frames": frames(7) }]);
+    let mut alloc = entry("alloc", 0, 3, 0);
+    alloc.as_object_mut().unwrap().remove("frames");
+    let history = Vec::from_iter(has_entry.then_some(alloc));
+
+    let trace = read(snapshot(&[held], &[&history])).unwrap();
+    let holder = trace.holders_at_peak().remove(0);
+    assert_eq!((holder.site.as_deref(), holder.bytes), (Some("run at job.py:7"), 3 << 20));
+    assert_eq!(trace.ops().len(), 1);
+}
+
+#[test]
+fn the_cache_is_what_the_segments_hold_beside_the_buffers() {
+    let history = [
+        entry("segment_alloc", 100, 20, 1),
+        entry("alloc", 100, 12, 1),
+        entry("free_completed", 100, 12, 1),
+        entry("segment_free", 100, 20, 1),
+    ];
+    let older = segment(0, [0, 0], &[(3, true), (4, true), (1, false)]);
+    let trace = read(snapshot(&[older], &[&history])).unwrap();
+    let moments = trace.timeline(NonZeroUsize::MIN, 0, 0);
+    let cached = Vec::from_iter(moments.iter().map(|it| it.cached.map(|bytes| bytes >> 20)));
+    assert_eq!(cached, [None, Some(1), Some(9), Some(21)]);
+    assert_eq!(trace.recorded_peak_reserved(), Some(28 << 20));
+}
+
+/// One history of `count` entries, for each of `count` devices.
+fn shared_history(count: usize) -> Vec<u8> {
+    let [mut first, mut key, mut empty] = [const { Vec::new() }; 3];
+    pickler::write(&entry("segment_alloc", 0, 2, 1), &mut first);
+    pickler::write(&json!("device_traces"), &mut key);
+    pickler::write(&json!({ "segments": [] }), &mut empty);
+    let (entries, devices) = (b"h\x01".repeat(count), b"h\0".repeat(count));
+    pickle(&[&empty, &key, b"](]q\0(", &first, b"q\x01", &entries, b"e", &devices, b"es"])
 }
 
 /// Each pair holds the one before it twice.
@@ -110,11 +156,12 @@ fn doubling(times: u8) -> Vec<u8> {
 #[case::another_dict(pickle(&[b"}"]), ReadErrorKind::Snapshot, "`segments`")]
 #[case::a_number(pickle(&[b"K\x07"]), ReadErrorKind::Snapshot, "not a PyTorch memory snapshot")]
 #[case::two_pickles([PROTOCOL_2; 2].concat(), ReadErrorKind::Snapshot, "follows its end")]
-#[case::inside_itself(pickle(&[b"]q\0h\0a"]), ReadErrorKind::Snapshot, "contains itself")]
-#[case::deep_tuples(pickle(&[b"N", &[0x85; 100_000]]), ReadErrorKind::TooLarge, "limit of 32")]
-#[case::deep_lists(pickle(&[&[b']'; 99], &[b'a'; 98]]), ReadErrorKind::TooLarge, "limit of 32")]
-#[case::open_marks(pickle(&[&[b'('; 100_000]]), ReadErrorKind::TooLarge, "limit of 32")]
-#[case::shared_over_and_over(doubling(30), ReadErrorKind::TooLarge, "64 values")]
+#[case::inside_itself(pickle(&[b"]q\0h\0a"]), ReadErrorKind::Snapshot, "not a PyTorch")]
+#[case::deep_tuples(pickle(&[b"N", &[0x85; 100_000]]), ReadErrorKind::Snapshot, "not a PyTorch")]
+#[case::open_marks(pickle(&[&[b'('; 100_000]]), ReadErrorKind::Snapshot, "a value is missing")]
+#[case::shared_over_and_over(doubling(30), ReadErrorKind::Snapshot, "not a PyTorch")]
+#[case::shared_history(shared_history(10_000), ReadErrorKind::TooLarge, "64 times")]
+#[case::false_length(pickle(&[b"X\xff\xff\xff\xff"]), ReadErrorKind::Snapshot, "ends early")]
 fn any_other_pickle_is_refused(
     #[case] input: Vec<u8>,
     #[case] kind: ReadErrorKind,

@@ -1,5 +1,7 @@
 //! The `ferrule` command.
 
+mod host_memory;
+
 use std::ffi::OsString;
 use std::io;
 use std::path::PathBuf;
@@ -9,6 +11,9 @@ use clap::{Args, Parser, Subcommand};
 use cuda_core::Driver;
 use cuda_test_utils::lint;
 use ferrule_cli::{Doctor, Status};
+
+#[global_allocator]
+static HEAP: host_memory::ExitWhenFull = host_memory::ExitWhenFull;
 
 /// Examines a GPU host, finds uncapped memory pools, and shows how much GPU memory a job needs.
 #[derive(Parser)]
@@ -75,8 +80,8 @@ fn main() -> ExitCode {
         }
         #[cfg(target_os = "linux")]
         Command::Replay(replay) => {
-            let driver = cuda_test_utils::TestDriver::from_env();
-            Status::of(replay.run(driver, &mut io::stdout(), &mut io::stderr())).into()
+            let load_driver = || Driver::load().map_err(Into::into);
+            Status::of(replay.run(load_driver, &mut io::stdout(), &mut io::stderr())).into()
         }
     }
 }

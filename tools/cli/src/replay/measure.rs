@@ -1,20 +1,22 @@
 //! Running a trace through an allocator.
 
+use std::num::NonZeroUsize;
 use std::time::Duration;
 
 use clap::ValueEnum;
 use cuda_core::record::{History, Recorder};
-use cuda_core::{Arena, Device, ErrorKind, GIB, MIB, Pool, Result};
+use cuda_core::{Arena, Device, Driver, ErrorKind, GIB, MIB, Pool, Result};
 use cuda_test_utils::TestDriver;
 use cuda_test_utils::sim::Machine;
-use cuda_test_utils::trace::{Op, Replay, Trace};
+use cuda_test_utils::trace::Replay;
 use indicatif::ProgressBar;
+
+use super::job::Job;
 
 /// What the driver maps at the least, so caps between its multiples gain nothing.
 const GRANULE: usize = 2 * MIB;
+const SMALLEST_SIMULATED_DEVICE: usize = 80 * GIB;
 const LARGEST_SIMULATED_DEVICE: usize = 4096 * GIB;
-/// A chart has no more points than this.
-const MOST_SAMPLES: usize = 800;
 /// A step is far quicker than telling a progress bar of it.
 const STEPS_BETWEEN_UPDATES: u64 = 1024;
 
@@ -33,13 +35,31 @@ impl Allocator {
     }
 }
 
-/// Where a trace is replayed.
+/// The GPU that `--on gpu` replays on.
+pub(super) struct Gpu {
+    device: Device,
+    pub(super) description: String,
+}
+
+impl Gpu {
+    pub(super) fn open(driver: &Driver) -> Result<Self> {
+        let description = format!("{} (CUDA {})", driver.device(0)?.name()?, driver.version());
+        Ok(Self { device: Device::open_with(driver, 0)?, description })
+    }
+}
+
+/// Whether a pass makes the requests that the job was refused.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Place {
-    Gpu,
-    Simulator,
-    /// A simulated device, since the one at hand is too small.
-    LargerSimulator,
+pub(super) enum Failures {
+    Included,
+    LeftOut,
+}
+
+impl Failures {
+    /// A cap is asked whether the job would have got through. Without one, a pass does what it did.
+    fn under(cap: Option<usize>) -> Self {
+        cap.map_or(Self::LeftOut, |_| Self::Included)
+    }
 }
 
 pub(super) struct Figures {
@@ -48,19 +68,13 @@ pub(super) struct Figures {
     pub(super) peak_reserved: usize,
 }
 
-/// The most that was held in a run of steps, which ends at `step`.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Sample {
-    pub(super) step: usize,
-    pub(super) live: usize,
-    pub(super) reserved: usize,
-}
-
 /// The first pass of a new allocator.
-pub(super) struct Timeline {
-    pub(super) allocator: Allocator,
+pub(super) struct FirstPass {
     pub(super) cap: Option<usize>,
-    pub(super) samples: Vec<Sample>,
+    /// The most that it reserved in each run of steps.
+    pub(super) reserved: Vec<usize>,
+    /// How many steps it made.
+    pub(super) steps: usize,
     pub(super) ran_out: bool,
 }
 
@@ -87,38 +101,34 @@ impl Resource {
     }
 }
 
+/// A simulated device with room for the job.
+fn simulated_device(job: &Job) -> Result<Device> {
+    let pools = job.trace.private_pools().iter().map(|pool| pool.replayed_bytes);
+    let needed = pools.fold(job.needed_with_failure(), usize::saturating_add);
+    let memory =
+        needed.saturating_mul(2).clamp(SMALLEST_SIMULATED_DEVICE, LARGEST_SIMULATED_DEVICE);
+    TestDriver::simulated(Machine::builder().memory(memory.next_multiple_of(GIB)).build())?.open(0)
+}
+
 pub(super) struct Bench<'t> {
-    trace: &'t Trace,
+    job: &'t Job,
     allocator: Allocator,
     device: Device,
-    place: Place,
     progress: ProgressBar,
 }
 
 impl<'t> Bench<'t> {
     pub(super) fn new(
-        trace: &'t Trace,
+        job: &'t Job,
         allocator: Allocator,
-        driver: &TestDriver,
+        gpu: Option<&Gpu>,
         progress: ProgressBar,
     ) -> Result<Self> {
-        let mut device = driver.open(0)?;
-        let mut place = driver.machine().map_or(Place::Gpu, |_| Place::Simulator);
-        // A GPU is used while the trace can fit at all. A simulated one may as well have room.
-        let roomy = trace.peak_live().saturating_mul(2).min(LARGEST_SIMULATED_DEVICE);
-        let needed = if place == Place::Gpu { trace.peak_live() } else { roomy };
-        if needed > device.memory_info()?.free {
-            let machine = Machine::builder().memory(roomy.next_multiple_of(GIB)).build();
-            (device, place) = (TestDriver::simulated(machine)?.open(0)?, Place::LargerSimulator);
-        }
-        Ok(Self { trace, allocator, device, place, progress })
+        let device = gpu.map_or_else(|| simulated_device(job), |gpu| Ok(gpu.device.clone()))?;
+        Ok(Self { job, allocator, device, progress })
     }
 
-    pub(super) fn place(&self) -> Place {
-        self.place
-    }
-
-    fn start(&self, cap: Option<usize>) -> Result<(Resource, Replay<'t>)> {
+    fn start(&self, cap: Option<usize>, failures: Failures) -> Result<(Resource, Replay<'t>)> {
         let resource = match self.allocator {
             Allocator::Arena => {
                 let builder = Arena::builder(&self.device);
@@ -129,7 +139,11 @@ impl<'t> Bench<'t> {
                 Resource::Pool(Pool::builder(&self.device).cap(cap).build()?)
             }
         };
-        Ok((resource, Replay::new(self.trace, &self.device)?))
+        let replay = Replay::new(&self.job.trace, &self.device)?;
+        Ok(match failures {
+            Failures::Included => (resource, replay.with_failed_allocations()),
+            Failures::LeftOut => (resource, replay),
+        })
     }
 
     fn begin(&self, activity: String, length: usize) {
@@ -139,8 +153,8 @@ impl<'t> Bench<'t> {
     }
 
     pub(super) fn time(&self, cap: Option<usize>, passes: u16) -> Result<Figures> {
-        self.begin("timing".to_owned(), usize::from(passes) + 1);
-        let (resource, mut replay) = self.start(cap)?;
+        self.begin("replaying".to_owned(), usize::from(passes) + 1);
+        let (resource, mut replay) = self.start(cap, Failures::under(cap))?;
         let mut pass = || resource.run(&mut replay, || ()).inspect(|_| self.progress.inc(1));
         let cold = pass()?;
         let mut warm = (0..passes).map(|_| pass()).collect::<Result<Vec<_>>>()?;
@@ -153,11 +167,12 @@ impl<'t> Bench<'t> {
         &self,
         activity: String,
         cap: Option<usize>,
+        failures: Failures,
         passes: usize,
         mut after_step: impl FnMut(&Resource),
     ) -> Result<bool> {
-        self.begin(activity, passes * self.trace.ops().len());
-        let (resource, mut replay) = self.start(cap)?;
+        self.begin(activity, passes * self.job.trace.ops().len());
+        let (resource, mut replay) = self.start(cap, failures)?;
         let mut steps = 0;
         let mut step = || {
             after_step(&resource);
@@ -174,44 +189,39 @@ impl<'t> Bench<'t> {
 
     pub(super) fn record(&self, cap: Option<usize>) -> Result<History> {
         let recorder = Recorder::builder(&self.device).max_entries(usize::MAX).start()?;
-        self.fits("recording".to_owned(), cap, 1, |_| ())?;
+        self.fits("recording".to_owned(), cap, Failures::under(cap), 1, |_| ())?;
         recorder.history()
     }
 
-    pub(super) fn sample(&self, cap: Option<usize>) -> Result<Timeline> {
-        let stride = self.trace.ops().len().div_ceil(MOST_SAMPLES);
-        let (mut sizes, mut live) = (vec![0; self.trace.slots()], 0);
-        let (mut samples, mut step, mut figures) = (Vec::<Sample>::new(), 0, Ok(()));
-        let completed = self.fits("drawing".to_owned(), cap, 1, |resource| {
-            match self.trace.ops()[step] {
-                Op::Alloc { slot, bytes, .. } => {
-                    sizes[slot as usize] = bytes;
-                    live += bytes;
-                }
-                Op::Free { slot, .. } => live -= sizes[slot as usize],
-                _ => {}
-            }
-            let reserved = resource.reserved().map_err(|error| figures = Err(error));
-            let earlier = if step % stride == 0 { None } else { samples.pop() }.unwrap_or_default();
-            step += 1;
-            let reserved = reserved.unwrap_or_default().0.max(earlier.reserved);
-            samples.push(Sample { step, live: live.max(earlier.live), reserved });
-        })?;
-        figures.map(|()| Timeline { allocator: self.allocator, cap, samples, ran_out: !completed })
+    pub(super) fn first_pass(&self, cap: Option<usize>, stride: NonZeroUsize) -> Result<FirstPass> {
+        let (mut reserved, mut steps, mut figures) = (Vec::new(), 0, Ok(()));
+        let completed =
+            self.fits("drawing".to_owned(), cap, Failures::under(cap), 1, |resource| {
+                let earlier = if steps % stride == 0 { None } else { reserved.pop() };
+                let (now, _) =
+                    resource.reserved().map_err(|it| figures = Err(it)).unwrap_or_default();
+                reserved.push(earlier.unwrap_or(0).max(now));
+                steps += 1;
+            })?;
+        figures.map(|()| FirstPass { cap, reserved, steps, ran_out: !completed })
     }
 
     /// A cap that as many passes as [`Bench::time`] makes have completed under, where one granule less
     /// has failed or is below the peak. A later pass may place its blocks worse than the first.
-    pub(super) fn smallest_cap(&self, warm_passes: u16) -> Result<usize> {
+    pub(super) fn smallest_cap(&self, warm_passes: u16, failures: Failures) -> Result<usize> {
         let fits = |granules: usize| {
             let cap = granules * GRANULE;
             let activity = format!("trying a cap of {} MiB", cap / MIB);
-            self.fits(activity, Some(cap), usize::from(warm_passes) + 1, |_| ())
+            self.fits(activity, Some(cap), failures, usize::from(warm_passes) + 1, |_| ())
         };
         let whole = self.device.memory_info()?.total / GRANULE;
-        let mut fails = self.trace.peak_live().div_ceil(GRANULE).clamp(1, whole) - 1;
+        let needed = match failures {
+            Failures::Included => self.job.needed_with_failure(),
+            Failures::LeftOut => self.job.peak.needed(),
+        };
+        let mut fails = needed.div_ceil(GRANULE).clamp(1, whole) - 1;
         // The answer is usually just above the peak, so look there first.
-        let mut stride = (fails / 64).max(1);
+        let mut stride = 2;
         let mut enough = loop {
             let next = (fails + stride).min(whole);
             if fits(next)? {
@@ -221,7 +231,7 @@ impl<'t> Bench<'t> {
                 let message = "the trace does not fit in the device under any cap";
                 return Err(cuda_core::Error::new(ErrorKind::OutOfMemory, message));
             }
-            (fails, stride) = (next, stride * 2);
+            (fails, stride) = (next, stride * 8);
         };
         while enough - fails > 1 {
             let middle = fails.midpoint(enough);

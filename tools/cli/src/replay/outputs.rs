@@ -39,6 +39,7 @@ impl Replay {
         };
         self.files.iter().any(|file| is_input(file))
             || match Trace::from_path(path) {
+                Ok(trace) if trace.device().is_none() => true,
                 Ok(trace) => !trace.holders_at_peak().iter().all(is_replayed),
                 Err(error) if error.kind() == ReadErrorKind::Header => {
                     RequestTrace::from_path(path).is_ok()

@@ -3,112 +3,193 @@
 use std::io::{self, Write};
 
 use cuda_core::MIB;
-use cuda_test_utils::trace::{Holder, Trace};
+use cuda_test_utils::trace::{Failure, FailureCause, Holder, Usage};
 use serde_json::{Value, json};
 
-use super::measure::{Allocator, Figures, Place};
-use crate::text::{printable, size};
+use super::job::{Job, breakdown, holder_name, pool_name};
+use super::measure::{Allocator, Figures, Gpu};
+use crate::text::size;
 
-pub(super) struct Report<'t> {
-    pub(super) trace: &'t Trace,
+pub(super) struct Report<'a> {
+    pub(super) job: &'a Job,
     pub(super) allocator: Allocator,
-    pub(super) place: Place,
+    pub(super) gpu: Option<&'a Gpu>,
     pub(super) figures: Figures,
-    pub(super) smallest_cap: Option<usize>,
-    pub(super) holders: Vec<Holder>,
+    pub(super) caps: Option<Caps>,
+    /// How many holders to list.
+    pub(super) holders: usize,
 }
 
-/// A holder's site, or else the size that its buffers share.
-pub(super) fn holder_name(holder: &Holder) -> String {
-    let unnamed = || format!("(no site) {} each", size(holder.bytes / holder.buffers));
-    holder.site.as_deref().map_or_else(unnamed, printable)
+/// What `--find-cap` found.
+#[derive(Clone, Copy)]
+pub(super) struct Caps {
+    pub(super) smallest: usize,
+    /// For a job that went on after its last failure.
+    pub(super) without_failures: Option<usize>,
+}
+
+impl Caps {
+    /// What the smallest cap is for, and what it includes.
+    pub(super) fn notes(self, job: &Job, allocator: Allocator) -> Vec<String> {
+        let mut notes = vec![match allocator {
+            Allocator::Arena if job.trace.device().is_some() => {
+                "the cap is for Ferrule's arena, as \
+                in ferrule_torch.install(cap=, whole=True); PyTorch's own allocator may need more"
+                    .to_owned()
+            }
+            Allocator::Arena => "the cap is for Ferrule's arena; others may need more".to_owned(),
+            Allocator::Pool => "the cap is for the driver's pool; others may need more".to_owned(),
+        }];
+        if job.trace.failure().is_some() {
+            let rest = match self.without_failures {
+                Some(cap) => format!("without that, {} MiB is enough", cap / MIB),
+                None => "the job may need more after that".to_owned(),
+            };
+            notes.push(format!("the cap includes what the job was refused; {rest}"));
+        }
+        notes
+    }
+}
+
+/// It leads a file's report, and shows even if the replay then fails.
+pub(super) fn print_failure(job: &Job, holders: usize, out: &mut impl Write) -> io::Result<()> {
+    let Some(failure) = job.trace.failure() else { return Ok(()) };
+    writeln!(out, "{}", job.headline(failure))?;
+    for (label, fact) in job.failure_facts(failure) {
+        writeln!(out, "  {label:<7}{fact}")?;
+    }
+    print_usage("the failure", &failure.usage, holders, out)?;
+    writeln!(out)
+}
+
+fn print_usage(
+    moment: &str,
+    usage: &Usage,
+    holders: usize,
+    out: &mut impl Write,
+) -> io::Result<()> {
+    writeln!(out, "  at {moment}: {}", breakdown(usage))?;
+    if holders > 0 && !usage.holders.is_empty() {
+        writeln!(out, "  largest holders at {moment}:")?;
+    }
+    for holder in usage.holders.iter().take(holders) {
+        let (bytes, name) = (size(holder.bytes), holder_name(holder));
+        writeln!(out, "  {bytes:>12} in {:<5} {name}", holder.buffers)?;
+    }
+    Ok(())
 }
 
 impl Report<'_> {
-    fn cold_ms(&self) -> f64 {
-        self.figures.cold.as_nanos() as f64 / 1e6
+    /// The first pass in milliseconds, and a later step in nanoseconds. A simulator's say nothing.
+    fn times(&self) -> Option<(f64, f64)> {
+        let steps = self.job.trace.ops().len().max(1) as f64;
+        let [cold, warm] = [self.figures.cold, self.figures.warm].map(|it| it.as_nanos() as f64);
+        self.gpu.map(|_| (cold / 1e6, warm / steps))
     }
 
-    fn warm_ns_per_op(&self) -> f64 {
-        self.figures.warm.as_nanos() as f64 / self.trace.ops().len().max(1) as f64
+    fn holders_json(&self, usage: &Usage) -> Value {
+        let holder =
+            |it: &Holder| json!({ "site": it.site, "buffers": it.buffers, "bytes": it.bytes });
+        usage.holders.iter().take(self.holders).map(holder).collect()
+    }
+
+    fn failure_json(&self, failure: &Failure) -> Value {
+        json!({
+            "bytes": failure.bytes,
+            "site": failure.site,
+            "line": failure.line,
+            "cause": match failure.cause {
+                FailureCause::Fragmented => "fragmented",
+                FailureCause::Limit => "limit",
+                _ => "full",
+            },
+            "device_free": failure.device_free,
+            "memory": usage_json(&failure.usage),
+            "holders": self.holders_json(&failure.usage),
+            "later_allocations": failure.later_allocations,
+        })
     }
 
     pub(super) fn json(&self) -> Value {
-        let trace = self.trace;
-        let holder =
-            |it: &Holder| json!({ "site": it.site, "buffers": it.buffers, "bytes": it.bytes });
+        let trace = &self.job.trace;
+        let pools = trace.private_pools().iter().map(
+            |it| json!({ "id": it.id, "bytes": it.bytes, "replayed_bytes": it.replayed_bytes }),
+        );
+        let others = trace.other_device_figures().iter().map(
+            |it| json!({ "device": it.device, "peak_live": it.peak_live, "failed_bytes": it.failed_bytes }),
+        );
         json!({
             "trace": trace.name(),
-            "driver": if self.place == Place::Gpu { "gpu" } else { "sim" },
+            "driver": if self.gpu.is_some() { "gpu" } else { "sim" },
             "allocator": self.allocator.name(),
+            "failure": trace.failure().map(|failure| self.failure_json(failure)),
             "ops": trace.ops().len(),
             "streams": trace.streams(),
             "peak_live": trace.peak_live(),
             "peak_reserved": self.figures.peak_reserved,
-            "smallest_cap": self.smallest_cap,
-            "holders": Vec::from_iter(self.holders.iter().map(holder)),
-            "cold_ms": self.cold_ms(),
-            "warm_ns_per_op": self.warm_ns_per_op(),
+            "recorded_peak_reserved": trace.recorded_peak_reserved(),
+            "smallest_cap": self.caps.map(|caps| caps.smallest),
+            "smallest_cap_without_failures": self.caps.and_then(|caps| caps.without_failures),
+            "at_peak": usage_json(&self.job.peak),
+            "holders": self.holders_json(&self.job.peak),
+            "private_pools": Value::from_iter(pools),
+            "cold_ms": self.times().map(|(cold, _)| cold),
+            "warm_ns_per_op": self.times().map(|(_, warm)| warm),
             "unmatched_frees": trace.unmatched_frees(),
             "failed_allocations": trace.failed_allocations(),
+            "cut_line": trace.cut_line(),
+            "has_gaps": trace.has_gaps(),
             "device": trace.device(),
             "other_devices": trace.other_devices(),
+            "other_device_figures": Value::from_iter(others),
         })
     }
 
     pub(super) fn print(&self, out: &mut impl Write) -> io::Result<()> {
-        let (trace, reserved) = (self.trace, self.figures.peak_reserved);
+        let (job, trace, reserved) = (self.job, &self.job.trace, self.figures.peak_reserved);
         let exact = |bytes| format!("{:10.1} MiB ({bytes} bytes)", bytes as f64 / MIB as f64);
-        let (name, ops, live) = (printable(trace.name()), trace.ops().len(), trace.peak_live());
-        writeln!(out, "\n{name}: {ops} ops through the {}", self.allocator.name())?;
-        writeln!(out, "  peak live     {}", exact(live))?;
+        let (ops, allocator) = (trace.ops().len(), self.allocator.name());
+        let place = self.gpu.map_or("the simulator", |gpu| &gpu.description);
+        writeln!(out, "{}: {ops} ops through the {allocator}, on {place}", job.name())?;
+        writeln!(out, "  peak live     {}", exact(trace.peak_live()))?;
+        if !trace.private_pools().is_empty() {
+            writeln!(out, "  with pools    {}", exact(job.peak.needed()))?;
+        }
         writeln!(out, "  peak reserved {}", exact(reserved))?;
-        if let Some(cap) = self.smallest_cap {
-            writeln!(out, "  smallest cap  {}", exact(cap))?;
+        if let Some(recorded) = trace.recorded_peak_reserved() {
+            writeln!(out, "  by PyTorch    {}", exact(recorded))?;
         }
-        if live > 0 {
-            writeln!(out, "  footprint     {:10.1} %", 100.0 * reserved as f64 / live as f64)?;
+        if let Some(caps) = self.caps {
+            writeln!(out, "  smallest cap  {}", exact(caps.smallest))?;
         }
-        writeln!(out, "  cold          {:10.1} ms", self.cold_ms())?;
-        writeln!(out, "  warm          {:10.1} ns/op", self.warm_ns_per_op())?;
-        self.notes().iter().try_for_each(|note| writeln!(out, "  {note}"))?;
-        if !self.holders.is_empty() {
-            writeln!(out, "  largest holders at the peak:")?;
+        if let needed @ 1.. = job.peak.needed() {
+            writeln!(out, "  footprint     {:10.1} %", 100.0 * reserved as f64 / needed as f64)?;
         }
-        for holder in &self.holders {
-            let (bytes, name) = (size(holder.bytes), holder_name(holder));
-            writeln!(out, "  {bytes:>12} in {:<5} {name}", holder.buffers)?;
+        if let Some((cold, warm)) = self.times() {
+            writeln!(out, "  cold          {cold:10.1} ms")?;
+            writeln!(out, "  warm          {warm:10.1} ns/op")?;
         }
-        Ok(())
+        if trace.failure().is_none_or(|failure| failure.usage.step != job.peak.step) {
+            print_usage("the peak", &job.peak, self.holders, out)?;
+        }
+        if !trace.private_pools().is_empty() {
+            writeln!(out, "  private pools, which graphs use at each replay:")?;
+        }
+        for pool in trace.private_pools() {
+            writeln!(out, "  {:>12} in {}", size(pool.bytes), pool_name(pool))?;
+        }
+        let mut notes = self.caps.map(|caps| caps.notes(job, self.allocator)).unwrap_or_default();
+        notes.extend(job.notes());
+        if self.gpu.is_none() {
+            notes.push("times need --on gpu".to_owned());
+        }
+        for note in notes {
+            writeln!(out, "  {note}")?;
+        }
+        writeln!(out)
     }
+}
 
-    fn notes(&self) -> Vec<String> {
-        let (trace, mut notes) = (self.trace, Vec::new());
-        let skipped = [
-            ("frees with no allocation", trace.unmatched_frees()),
-            ("allocations logged as failed", trace.failed_allocations()),
-        ];
-        for (what, count) in skipped.into_iter().filter(|&(_, count)| count > 0) {
-            notes.push(format!("skipped, as {what}: {count}"));
-        }
-        if let (Some(device), others @ [_, ..]) = (trace.device(), trace.other_devices()) {
-            notes.push(format!("this is device {device}; --device can choose from {others:?}"));
-        }
-        if trace.device().is_some() && trace.ops().len() == trace.never_freed() {
-            let advice = "call torch.cuda.memory._record_memory_history() to see a peak";
-            notes.push(format!("the snapshot has no frees; if it has no history, {advice}"));
-        }
-        if trace.device().is_some() && self.holders.iter().any(|holder| holder.site.is_none()) {
-            let advice = "start the history before the model is built";
-            notes.push(format!("buffers older than the history may have no site: {advice}"));
-        }
-        if self.place == Place::LargerSimulator {
-            notes.push("replayed on a larger, simulated device, to have room".to_owned());
-        }
-        if self.place != Place::Gpu && self.allocator == Allocator::Pool {
-            notes
-                .push("the simulator's pool places blocks in its own way, not the driver's".into());
-        }
-        notes
-    }
+fn usage_json(usage: &Usage) -> Value {
+    json!({ "step": usage.step, "live": usage.live, "private": usage.private, "cached": usage.cached })
 }

@@ -1,6 +1,7 @@
 use roxmltree::{Document, ParsingOptions};
 use rstest::rstest;
 
+use crate::jobs::{dead_job, graph_job};
 use crate::{Folder, TRACE, folder};
 
 fn parse(text: &str) -> Document<'_> {
@@ -15,10 +16,10 @@ fn has_text(document: &Document<'_>, text: &str) -> bool {
 /// How far each stair of an area is above the axis.
 fn heights(document: &Document<'_>, id: &str) -> Vec<f64> {
     let area = document.descendants().find(|node| node.attribute("id") == Some(id)).unwrap();
-    let stairs = area.attribute("d").unwrap().split('V').skip(1);
-    let level = |stair: &str| stair.split(['H', 'Z']).next().unwrap().parse::<f64>().unwrap();
-    let mut levels = Vec::from_iter(stairs.map(level));
-    let axis = levels.pop().unwrap();
+    let (origin, stairs) = area.attribute("d").unwrap().split_once('V').unwrap();
+    let axis: f64 = origin.split_once(' ').unwrap().1.parse().unwrap();
+    let stairs = stairs.split('V').filter_map(|stair| stair.split_once('H'));
+    let levels = Vec::from_iter(stairs.map(|(level, _)| level.parse::<f64>().unwrap()));
     levels.iter().map(|level| axis - level).collect()
 }
 
@@ -34,6 +35,61 @@ fn the_areas_are_to_scale(folder: Folder, #[values("out.svg", "out.html")] name:
         reserved.iter().zip(&live).all(|(above, below)| above >= below) && reserved[2] > live[2]
     );
     assert!(has_text(&chart, "live: peak 70.0 MiB"), "{text}");
+}
+
+#[rstest]
+fn the_holders_are_stacked_in_order_of_first_use(folder: Folder) {
+    folder.json("replay job.csv --json --chart out.svg");
+    let text = folder.read("out.svg");
+    let chart = parse(&text);
+    let tops = ["holder-0", "holder-1", "holder-2"].map(|id| heights(&chart, id));
+    let in_mib = |height: &f64| (height / tops[0][0] * 40.0).round() as u64;
+    let stacks = tops.each_ref().map(|top| Vec::from_iter(top.iter().map(in_mib)));
+    assert_eq!(stacks, [[40; 4], [40, 70, 40, 40], [40, 70, 40, 50]]);
+    assert!(has_text(&chart, "scratch: up to 30.0 MiB"), "{text}");
+}
+
+#[rstest]
+fn holders_past_the_tenth_are_drawn_together(folder: Folder) {
+    let rows = String::from_iter((1..=13).map(|n| format!("alloc,{n},{},0,tag {n}\n", n << 20)));
+    folder.write("many.csv", format!("action,id,bytes,stream,tag\n{rows}"));
+    folder.json("replay many.csv --json --chart out.html");
+    let text = folder.read("out.html");
+    let page = parse(&text);
+    assert!(has_text(&page, "other holders: up to 6.0 MiB") && has_text(&page, "3 more"), "{text}");
+}
+
+/// The size in the row of a table that starts to say `meaning`.
+fn size_beside<'a>(page: &'a Document<'_>, meaning: &str) -> Option<&'a str> {
+    let mut cells = page.descendants().filter(|node| node.has_tag_name("td"));
+    let cell = cells.find(|cell| cell.text().is_some_and(|text| text.starts_with(meaning)))?;
+    cell.prev_sibling()?.text()
+}
+
+#[rstest]
+fn the_page_has_the_live_cached_and_private_bytes(folder: Folder) {
+    folder.write("graph.pickle", graph_job());
+    folder.json("replay graph.pickle --json --chart out.html");
+    let text = folder.read("out.html");
+    let page = parse(&text);
+    let sizes =
+        ["live", "idle in private", "cached", "pool (1, 0)"].map(|it| size_beside(&page, it));
+    assert_eq!(sizes, ["1.0 GiB", "1.0 GiB", "20.0 MiB", "1.0 GiB"].map(Some));
+    let (live, private) = (heights(&page, "live"), heights(&page, "private"));
+    assert!((private[2] / live[2] - 2.0).abs() < 0.01 && private[0] == live[0], "{text}");
+}
+
+#[rstest]
+fn the_page_marks_the_jobs_failure(folder: Folder) {
+    folder.write("dead.pickle", dead_job());
+    folder.json("replay dead.pickle --json --chart out.html");
+    let text = folder.read("out.html");
+    let page = parse(&text);
+    for part in ["the job ran out of memory, asking for 3.0 GiB", "Largest holders at the failure"]
+    {
+        assert!(has_text(&page, part), "{text}");
+    }
+    assert_eq!(size_beside(&page, "asked for"), Some("3.0 GiB"));
 }
 
 #[rstest]

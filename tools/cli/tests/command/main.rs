@@ -3,17 +3,20 @@
 mod allocators;
 mod charts;
 mod doctor;
+mod jobs;
 mod lint;
+#[path = "../../../../cuda-test-utils/tests/trace/pickler.rs"]
+mod pickler;
 mod replay;
 
 use std::fs;
 use std::process::Command;
 
+use pickler::MIB;
 use rstest::{fixture, rstest};
 use serde_json::Value;
 use tempfile::TempDir;
 
-const MIB: u64 = 1 << 20;
 const SNAPSHOT: &[u8] =
     include_bytes!("../../../../cuda-test-utils/tests/trace/pickles/protocol-4.pickle");
 /// It peaks at 70 MiB, in its second step.
@@ -48,7 +51,7 @@ impl Folder {
 
     fn command(&self, arguments: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_ferrule"));
-        command.args(arguments.split(' ')).current_dir(&self.0).env("CUDA_TEST_DRIVER", "sim");
+        command.args(arguments.split(' ')).current_dir(&self.0);
         command
     }
 

@@ -57,9 +57,10 @@ fn any_size_of_trace_has_a_smallest_cap(folder: Folder, #[case] rows: &str, #[ca
 #[case("replay vast.csv --find-cap", 1, "under any cap")]
 #[case("replay job.csv absent.csv --cap 64MiB", 2, "absent.csv")]
 #[case("replay image.png", 2, "PyTorch memory snapshot")]
-#[case("replay torch.pickle --max-input 100", 2, "limit of 100 bytes")]
+#[case("replay torch.pickle --max-input 100", 2, "limit of 100 bytes; --max-input raises it")]
 #[case("replay torch.pickle --device 7", 2, "no device 7")]
 #[case("replay job.csv --cap 1KiB", 2, "at least 2097152 bytes")]
+#[case("replay job.csv --allocator arena,pool", 2, "needs --on gpu")]
 #[case("replay job.csv --chart out.png", 2, ".svg or .html")]
 #[case("replay job.csv job.csv --chart out.svg", 2, "one trace")]
 #[case("replay job.csv --chart gone/out.svg", 2, "cannot write")]
@@ -80,7 +81,8 @@ fn a_failure_names_its_cause_and_loses_nothing(
 
 #[rstest]
 #[case::requests("ContextTokens,GeneratedTokens\n1,2\n")]
-#[case::a_bad_row("action,id,bytes,stream\nalloc,0,8,0\nallo")]
+#[case::a_bad_row("action,id,bytes,stream\nalloc,0,8,0\nallo\n")]
+#[case::cut_in_its_first_row("action,id,bytes,stream\nallo")]
 fn a_trace_that_cannot_be_replayed_is_not_overwritten(folder: Folder, #[case] text: &str) {
     folder.write("first.csv", text);
     let ran = folder.run("replay --snapshot first.csv job.csv");
@@ -113,5 +115,5 @@ fn progress_shows_on_a_terminal_only(folder: Folder) {
     _ = File::from(terminal).read_to_end(&mut shown);
     assert!(child.wait().unwrap().success());
     let shown = String::from_utf8_lossy(&shown);
-    assert!(shown.contains("job: timing"), "{shown:?}");
+    assert!(shown.contains("job: replaying"), "{shown:?}");
 }

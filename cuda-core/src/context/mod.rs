@@ -2,6 +2,7 @@
 
 mod biased;
 mod caches;
+mod deferred_calls;
 mod diagnosis;
 mod gate;
 mod gpu;
@@ -25,6 +26,7 @@ mod timeline;
 
 pub(crate) use biased::BiasedLock;
 pub(crate) use caches::{Account, Cache, Label, push_weak};
+pub(crate) use deferred_calls::DeferredCalls;
 pub(crate) use diagnosis::Census;
 pub(crate) use gate::{Activity, Gate, IfAsleep, InProgress, Pass};
 pub(crate) use gpu::{Gpu, WeakGpu};

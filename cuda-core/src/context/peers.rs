@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use cuda_driver::DeviceId;
 
-use super::Gpu;
+use super::{DeferredCalls, Gpu};
 use crate::base::{Backoff, Error, ErrorKind, Result};
 
 /// Counts a device's operations that have checked a grant and are not yet queued. A revocation
@@ -45,6 +45,7 @@ impl Gpu {
 
     /// Runs `revoke`, which narrows a grant of this device's, once its work has finished.
     pub(crate) fn revoking(&self, revoke: impl FnOnce() -> Result<()>) -> Result<()> {
+        DeferredCalls::refuse("taking access away")?;
         let finish = || {
             let problem = "access cannot be taken from a device while it is capturing a graph";
             self.synchronize()?.then_some(()).ok_or_else(|| Error::of(ErrorKind::Capture, problem))

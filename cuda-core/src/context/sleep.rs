@@ -1,6 +1,6 @@
 //! What all that can sleep has in common.
 
-use super::Gate;
+use super::{DeferredCalls, Gate};
 use crate::base::{Backoff, Error, ErrorKind, Guard, Result, ThreadKey};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,6 +21,7 @@ impl Phase {
         lock: impl Fn() -> Guard<'a, S>,
         phase: impl Fn(&S) -> Self,
     ) -> Result<Guard<'a, S>> {
+        DeferredCalls::refuse("a sleep or a wake")?;
         let mut backoff = Backoff::default();
         loop {
             let state = lock();

@@ -5,7 +5,7 @@ use cuda_driver::{CaptureMode, GraphExec, GraphNode};
 
 use super::resources::{Recorded, Resources};
 use crate::base::{Error, ErrorKind, Result};
-use crate::context::{Guarded, IfAsleep, Need, Teardown};
+use crate::context::{DeferredCalls, Guarded, IfAsleep, Need, Teardown};
 use crate::memory::Holdings;
 use crate::runtime::Stream;
 
@@ -80,6 +80,7 @@ impl Executable {
     /// The driver takes the memory of stacks and of allocation nodes at the launch.
     #[inline]
     pub(super) fn launch(&mut self, stream: &Stream) -> Result<()> {
+        DeferredCalls::refuse("a replay")?;
         let outcome = self.launch_once(stream);
         outcome
             .or_else(|error| stream.gpu().recover(error, GRAPH, &mut || self.launch_once(stream)))

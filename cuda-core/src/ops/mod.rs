@@ -15,6 +15,8 @@ pub use kernel::{
     ArgumentList, Grid, Indirect, Kernel, KernelArgument, KernelArguments, Module, TensorArgument,
     TensorElement, TensorMap, TensorMapBuilder,
 };
+#[cfg(feature = "nccl")]
+pub(crate) use reach::Operand;
 pub(crate) use reach::{Engine, Route};
 #[cfg(feature = "safetensors")]
 pub(crate) use transfer::FileRead;

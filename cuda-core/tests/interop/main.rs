@@ -12,6 +12,8 @@ mod dlpack_import;
 mod dlpack_streams;
 mod failures;
 mod foreign;
+#[cfg(feature = "nccl")]
+mod nccl;
 #[cfg(feature = "dlpack")]
 mod peer;
 mod per_thread;

@@ -11,6 +11,8 @@ pub mod cudarc;
 #[cfg(feature = "dlpack")]
 pub mod dlpack;
 mod foreign;
+#[cfg(feature = "nccl")]
+mod group;
 mod pointers;
 
 pub use foreign::with_foreign;

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use smallvec::SmallVec;
 
 use super::board::OwnedTurn;
-use crate::context::Pass;
+use crate::context::{DeferredCalls, Pass};
 
 type Held = (Option<OwnedTurn>, SmallVec<[Pass; 1]>);
 
@@ -28,10 +28,19 @@ impl Loan {
         Self(id, PhantomData)
     }
 
+    /// Whether it still keeps sleeps off.
+    #[cfg_attr(not(feature = "cudarc"), expect(dead_code))]
+    pub(crate) fn is_held(&self) -> bool {
+        LOANS.try_with(|loans| loans.borrow().iter().any(|(id, _)| *id == self.0)).unwrap_or(false)
+    }
+
     /// For a call that waits for other threads, which may be waiting for these. The thread is in
-    /// no call of the other library's then.
+    /// no call of the other library's then, unless it has a group open. That keeps its loans, and the
+    /// call is refused.
     pub(crate) fn end_all_of_this_thread() {
-        drop(LOANS.try_with(RefCell::take));
+        if DeferredCalls::refuse("ending a loan").is_ok() {
+            drop(LOANS.try_with(RefCell::take));
+        }
     }
 }
 

@@ -14,7 +14,7 @@ use ::cudarc::driver::{
 use bytemuck::Pod;
 
 use super::SharedStream;
-use crate::base::Result;
+use crate::base::{ErrorKind, Result};
 use crate::memory::{Captured, Loan, View, ViewMut};
 
 /// A view that cudarc may read: a `DevicePtr`, and by reference a kernel argument.
@@ -33,7 +33,7 @@ pub struct Lent<'a, T> {
     view: View<'a, T>,
     address: CUdeviceptr,
     shared: &'a SharedStream,
-    _loan: Loan,
+    loan: Loan,
 }
 
 /// Like [`Lent`], for calls that write: a `DevicePtrMut`, and by `&mut` a kernel argument.
@@ -42,7 +42,7 @@ pub struct LentMut<'a, T> {
     view: ViewMut<'a, T>,
     address: CUdeviceptr,
     shared: &'a SharedStream,
-    _loan: Loan,
+    loan: Loan,
 }
 
 static_assertions::assert_not_impl_any!(Lent<'static, u8>: Send, Sync);
@@ -52,8 +52,8 @@ impl SharedStream {
     /// Orders this stream to read `source`, and lends it to cudarc.
     pub fn lend<'a, T: Pod>(&'a self, source: impl Into<View<'a, T>>) -> Result<Lent<'a, T>> {
         let view = source.into();
-        let _loan = self.ours.lend_access(view.access())?;
-        Ok(Lent { view, address: view.start().as_raw(), shared: self, _loan })
+        let loan = self.ours.lend_access(view.access())?;
+        Ok(Lent { view, address: view.start().as_raw(), shared: self, loan })
     }
 
     /// Orders this stream to write `target`, and lends it to cudarc.
@@ -62,8 +62,8 @@ impl SharedStream {
         target: impl Into<ViewMut<'a, T>>,
     ) -> Result<LentMut<'a, T>> {
         let view = target.into();
-        let _loan = self.ours.lend_access(view.access())?;
-        Ok(LentMut { address: view.start().as_raw(), view, shared: self, _loan })
+        let loan = self.ours.lend_access(view.access())?;
+        Ok(LentMut { address: view.start().as_raw(), view, shared: self, loan })
     }
 
     /// Passes on an address that this stream has acquired, for a call on `caller`.
@@ -97,6 +97,20 @@ impl SharedStream {
     }
 }
 
+/// Another thread's sleep refuses new uses, but waits for a loan, whose address is still good.
+fn despite_sleep(
+    acquired: Result<cuda_driver::DevicePtr>,
+    loan: &Loan,
+    address: CUdeviceptr,
+) -> Result<cuda_driver::DevicePtr> {
+    match acquired {
+        Err(error) if error.kind() == ErrorKind::Asleep && loan.is_held() => {
+            Ok(cuda_driver::DevicePtr::from_raw(address))
+        }
+        acquired => acquired,
+    }
+}
+
 impl<T: Pod> DeviceSlice<T> for Lent<'_, T> {
     fn len(&self) -> usize {
         self.view.len()
@@ -119,19 +133,22 @@ impl<T: Pod> DeviceSlice<T> for LentMut<'_, T> {
 
 impl<T: Pod> DevicePtr<T> for Lent<'_, T> {
     fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
-        self.shared.hand_over(self.shared.ours.acquire(self.view), stream)
+        let acquired = self.shared.ours.acquire(self.view);
+        self.shared.hand_over(despite_sleep(acquired, &self.loan, self.address), stream)
     }
 }
 
 impl<T: Pod> DevicePtr<T> for LentMut<'_, T> {
     fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
-        self.shared.hand_over(self.shared.ours.acquire(&self.view), stream)
+        let acquired = self.shared.ours.acquire(&self.view);
+        self.shared.hand_over(despite_sleep(acquired, &self.loan, self.address), stream)
     }
 }
 
 impl<T: Pod> DevicePtrMut<T> for LentMut<'_, T> {
     fn device_ptr_mut<'a>(&'a mut self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
-        self.shared.hand_over(self.shared.ours.acquire_mut(&mut self.view), stream)
+        let acquired = self.shared.ours.acquire_mut(&mut self.view);
+        self.shared.hand_over(despite_sleep(acquired, &self.loan, self.address), stream)
     }
 }
 

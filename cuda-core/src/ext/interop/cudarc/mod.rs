@@ -1,7 +1,7 @@
 //! Working beside [cudarc](https://docs.rs/cudarc), a buffer at a time.
 //!
 //! Both libraries use a device's primary context. A [`SharedStream`] is one stream under both its
-//! names: it lends buffers to cudarc's launches, cuBLAS and NCCL, and borrows cudarc's slices.
+//! names: it lends buffers to cudarc's launches and libraries, and borrows cudarc's slices.
 //!
 //! ```
 //! use cuda_core::interop::cudarc::SharedStream;
@@ -20,6 +20,8 @@
 mod blas;
 mod borrow;
 mod lend;
+#[cfg(feature = "nccl")]
+mod nccl;
 
 use std::sync::Arc;
 
@@ -28,6 +30,8 @@ use ::cudarc::driver::{CudaContext, CudaStream, DriverError};
 #[cfg(feature = "cublas")]
 pub use blas::{Blas, BlasCalls};
 pub use lend::{Lent, LentMut};
+#[cfg(feature = "nccl")]
+pub use nccl::{Nccl, NcclRank};
 
 use cuda_driver::Driver;
 

@@ -2,9 +2,10 @@
 
 use std::fs;
 use std::num::NonZeroUsize;
+use std::time::Duration;
 
 use cuda_core::{CopyThreads, ErrorKind, KIB, MIB, Result, Stream};
-use cuda_test_utils::{Fixture, fail_each_call, isolated, stream};
+use cuda_test_utils::{Fixture, Latch, fail_each_call, isolated, stream};
 use rstest::rstest;
 
 use crate::{assert_same, pattern};
@@ -50,6 +51,28 @@ fn several_callers_share_the_threads(stream: Fixture<Stream>) -> Result<()> {
     })?;
     let uneven = threads.upload_into(&stream, &[1u8], &mut stream.alloc(2)?);
     assert_eq!(uneven.unwrap_err().kind(), ErrorKind::InvalidArgument);
+    Ok(())
+}
+
+#[rstest]
+fn a_transfer_that_waits_for_its_stream_holds_up_no_other(stream: Fixture<Stream>) -> Result<()> {
+    let (other, bytes) = (stream.device().new_stream()?, pattern(1, 8 * MIB));
+    let threads = CopyThreads::with_count(stream.device(), NonZeroUsize::MIN)?;
+    let (held, mut free) = (stream.upload(&bytes)?, other.upload(&bytes)?);
+    // Pins every chunk that the two can need, which on a real GPU could wait for the latch.
+    drop(stream.download(&stream.upload(&vec![0u8; 64 * MIB])?)?);
+    let (mut found, latch) = (vec![0; bytes.len()], Latch::hold(&stream));
+    let (done, is_done) = std::sync::mpsc::channel();
+    let finished_first = std::thread::scope(|scope| {
+        let waiting = scope.spawn(|| threads.download_into(&stream, &held, &mut found));
+        std::thread::sleep(Duration::from_millis(200));
+        scope.spawn(|| done.send(threads.upload_into(&other, &bytes, &mut free)).unwrap());
+        let outcome = is_done.recv_timeout(Duration::from_secs(20));
+        latch.release();
+        waiting.join().unwrap().map(|()| outcome)
+    })?;
+    finished_first.expect("the upload waited for the other stream")?;
+    assert_same(&found, &bytes);
     Ok(())
 }
 

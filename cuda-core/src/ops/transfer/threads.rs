@@ -1,6 +1,7 @@
 //! Threads that stay ready for transfers.
 
 use std::num::NonZeroUsize;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, JoinHandle};
 
 use bytemuck::Pod;
@@ -16,7 +17,7 @@ use crate::runtime::{Device, Stream};
 ///
 /// [`Stream::upload_into`] and [`Stream::download_into`] start threads for each call, which takes
 /// much of the time of a transfer of a few MiB. These are started once. Any threads and streams may
-/// use them, but a transfer that waits for its stream keeps them from the others meanwhile.
+/// use them, one transfer at a time. One that finds them busy starts its own instead of waiting.
 ///
 /// ```
 /// # let device = cuda_test_utils::device();
@@ -32,7 +33,17 @@ pub struct CopyThreads {
     /// Taken by the drop.
     pool: Option<ThreadPool>,
     handles: Vec<JoinHandle<()>>,
+    is_busy: AtomicBool,
     driver: Driver,
+}
+
+/// One transfer's hold on the threads.
+struct InUse<'a>(&'a AtomicBool);
+
+impl Drop for InUse<'_> {
+    fn drop(&mut self) {
+        self.0.store(false, Ordering::Relaxed);
+    }
 }
 
 static_assertions::assert_impl_all!(CopyThreads: Send, Sync);
@@ -48,7 +59,12 @@ impl CopyThreads {
     /// Starts `count` threads.
     pub fn with_count(device: &Device, count: NonZeroUsize) -> Result<Self> {
         device.driver().check_process()?;
-        let mut threads = Self { pool: None, handles: Vec::new(), driver: device.driver().clone() };
+        let mut threads = Self {
+            pool: None,
+            handles: Vec::new(),
+            is_busy: false.into(),
+            driver: device.driver().clone(),
+        };
         let builder = ThreadPoolBuilder::new().num_threads(count.get()).spawn_handler(|worker| {
             let builder = thread::Builder::new().name("ferrule-copy".into());
             builder.spawn(|| worker.run()).map(|handle| threads.handles.push(handle))
@@ -64,7 +80,7 @@ impl CopyThreads {
         source: &[T],
         target: impl Into<ViewMut<'a, T>>,
     ) -> Result<()> {
-        stream.upload_by(self.threads()?, source, target.into())
+        self.with_threads(|threads| stream.upload_by(threads, source, target.into()))
     }
 
     /// [`Stream::download_into`], on these threads.
@@ -74,12 +90,17 @@ impl CopyThreads {
         source: impl Into<View<'a, T>>,
         target: &mut [T],
     ) -> Result<()> {
-        stream.download_by(self.threads()?, source.into(), target)
+        self.with_threads(|threads| stream.download_by(threads, source.into(), target))
     }
 
-    fn threads(&self) -> Result<Threads<'_>> {
+    fn with_threads(&self, transfer: impl FnOnce(Threads<'_>) -> Result<()>) -> Result<()> {
         self.driver.check_process()?;
-        Ok(self.pool.as_ref().map_or(Threads::Scoped, Threads::Pool))
+        // The other transfer's stream may be waiting for something that follows this one.
+        if self.is_busy.swap(true, Ordering::Relaxed) {
+            return transfer(Threads::Scoped);
+        }
+        let _in_use = InUse(&self.is_busy);
+        transfer(self.pool.as_ref().map_or(Threads::Scoped, Threads::Pool))
     }
 }
 

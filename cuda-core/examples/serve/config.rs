@@ -138,7 +138,9 @@ impl Settings {
     ) -> Result<Option<T>> {
         let mut found = None;
         for &key in keys {
-            let Some(given) = self.0.get(key).filter(|given| !given.is_null()) else { continue };
+            // Only this one has a meaning for null: its default.
+            let is_set = |given: &&Value| !(key == "n_inner" && given.is_null());
+            let Some(given) = self.0.get(key).filter(is_set) else { continue };
             let value = convert(given)
                 .ok_or_else(|| format!("{key} is {given}, but must be {expected}"))?;
             if found.is_some_and(|earlier| earlier != value) {

@@ -139,6 +139,18 @@ fn a_model_that_was_saved_with_its_head_loads() {
 }
 
 #[test]
+fn a_tied_head_may_be_saved_as_a_copy() {
+    let folder = folder_of(&tensors());
+    let path = folder.path().join("model.safetensors");
+    let bytes = fs::read(&path).unwrap();
+    let saved = safetensors::SafeTensors::deserialize(&bytes).unwrap();
+    let head = ("lm_head.weight", saved.tensor("wte.weight").unwrap());
+    fs::write(path, safetensors::serialize(saved.iter().chain([head]), None).unwrap()).unwrap();
+    let output = run(&simulated(), &folder, "--model @ --count 1 --batch 1");
+    assert_says(output.unwrap(), &["round 2: 1 requests"]);
+}
+
+#[test]
 fn an_untied_model_needs_its_head() {
     let folder = folder_of(&tensors());
     fs::write(folder.path().join("config.json"), config_with(UNTIED)).unwrap();
@@ -197,6 +209,7 @@ fn a_truncated_checkpoint_names_the_tensor() {
 #[case("config.json", "[]", "expected a JSON object")]
 #[case("config.json", r#"{"model_type": "llama"}"#, "model_type is \"llama\"")]
 #[case("config.json", r#"{"n_layer": 1.5}"#, "n_layer is 1.5")]
+#[case("config.json", r#"{"n_head": null}"#, "n_head is null")]
 #[case("config.json", r#"{"n_head": 0}"#, "n_head is 0")]
 #[case("config.json", r#"{"n_head": 5}"#, "no multiple of n_head")]
 #[case("config.json", r#"{"n_embd": "wide"}"#, "n_embd is \"wide\"")]

@@ -232,3 +232,13 @@ fn a_device_compiles_for_its_own_architecture() -> Result<()> {
     assert_eq!(asked, store.parameter_sizes().map_or(0, |_| 2), "none should be past the last");
     Ok(())
 }
+
+#[cfg(unix)]
+#[test]
+fn a_folder_whose_name_nvrtc_cannot_be_given_is_refused() -> Result<()> {
+    use std::os::unix::ffi::OsStrExt;
+    let program = Program::new("").include_path(std::ffi::OsStr::from_bytes(b"caf\xe9"));
+    let outcome = compiler!().compile(&program, Target::ptx(HOPPER));
+    assert_refused(outcome, ErrorKind::InvalidArgument, &["not UTF-8"]);
+    Ok(())
+}

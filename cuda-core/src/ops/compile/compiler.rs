@@ -165,6 +165,11 @@ impl Compiler {
                  `Compiler::compile` instead"
             )));
         }
+        // NVRTC would pass over the folder, and might take a header of that name from another.
+        let is_garbled = |it: &&String| it.starts_with("--include-path") && it.contains('\u{fffd}');
+        if let Some(option) = program.options.iter().find(is_garbled) {
+            return Err(Error::invalid(format!("the folder of {option} is not UTF-8; rename it")));
+        }
         let folders = self.install.headers.folders.iter();
         let toolkit = folders.map(|folder| format!("--include-path={}", folder.display()));
         let architecture = format!("--gpu-architecture={}", target.for_nvrtc());

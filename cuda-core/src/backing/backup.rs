@@ -232,7 +232,7 @@ impl Backup {
                         }
                     }
                 }
-                staging.upload(queue, &uploads, Default::default(), |_| ())
+                staging.upload(queue, &uploads, Default::default())
             }
         };
         let kept = (runs, also_kept);
@@ -254,14 +254,10 @@ impl Backup {
         let is_pageable = |(_, contents): &&(_, _)| matches!(contents, Contents::Pageable(_));
         let bytes: u64 = self.0.iter().filter(is_pageable).map(|(span, _)| length(span)).sum();
         let pace = Threads::Scoped.pace((bytes / PIECE) as usize * MIB);
-        _ = pace.share_out(
-            self.0.into_iter(),
-            |_| (),
-            |pieces| {
-                pieces.for_each(drop);
-                Ok(())
-            },
-        );
+        _ = pace.share_out(self.0.into_iter(), |pieces| {
+            pieces.for_each(drop);
+            Ok(())
+        });
     }
 }
 

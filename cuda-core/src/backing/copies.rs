@@ -42,8 +42,6 @@ struct Piece<'a> {
     upload: Upload<'a>,
     offset: usize,
     bytes: usize,
-    /// The bytes of all the earlier pieces.
-    before: usize,
 }
 
 /// A chunk that is on its way from the device, and where its bytes belong.
@@ -79,8 +77,7 @@ impl Staging {
         }
     }
 
-    /// Queues the copies. The sources are finished with when this returns. Now and then, this thread
-    /// tells `progress` how many bytes have been taken up.
+    /// Queues the copies. The sources are finished with when this returns.
     ///
     /// # Safety
     /// `queue` is not capturing, and may write each upload's bytes at its target.
@@ -89,25 +86,22 @@ impl Staging {
         queue: &Queue,
         uploads: &[Upload<'_>],
         (threads, lead): (Threads<'_>, Lead),
-        mut progress: impl FnMut(usize),
     ) -> Result<()> {
         let total = uploads.iter().map(|upload| upload.source.len()).sum();
-        let (pace, stores, mut taken) = (threads.pace(total), Stores::for_upload(total), 0);
+        let (pace, stores) = (threads.pace(total), Stores::for_upload(total));
         let starts = uploads.iter().flat_map(|upload| {
             (0..upload.source.len()).step_by(pace.piece).map(move |offset| (*upload, offset))
         });
         let pieces = starts.map(|(upload, offset)| {
             let bytes = pace.piece.min(upload.source.len() - offset);
-            taken += bytes;
-            Piece { upload, offset, bytes, before: taken - bytes }
+            Piece { upload, offset, bytes }
         });
         let context = queue.raw().context();
         // SAFETY: passed on to the caller.
         let send = |piece| unsafe { self.send(queue, piece, stores, lead) };
         // A driver call comes first: where this thread may make none, it must not wait for helpers.
         context.with_current(|| {
-            let on_draw = |piece: &Piece<'_>| progress(piece.before);
-            pace.share_out(pieces, on_draw, |mut pieces| {
+            pace.share_out(pieces, |mut pieces| {
                 context.with_current(|| Iterator::try_for_each(&mut pieces, send))?
             })
         })?
@@ -122,7 +116,7 @@ impl Staging {
         stores: Stores,
         lead: Lead,
     ) -> Result<()> {
-        let Piece { upload: Upload { source, to }, offset, bytes, .. } = piece;
+        let Piece { upload: Upload { source, to }, offset, bytes } = piece;
         let to = to.byte_add(offset);
         let Some(mut chunk) = self.chunk(queue, bytes, lead)? else {
             let mut read = Vec::new();
@@ -192,7 +186,7 @@ impl Staging {
         let context = queue.raw().context();
         // As for an upload, a driver call comes first.
         context.with_current(|| {
-            pace.share_out(pieces, |_| (), |pieces| context.with_current(|| receive(pieces))?)
+            pace.share_out(pieces, |pieces| context.with_current(|| receive(pieces))?)
         })??;
         drop(in_progress);
         last.into_inner().map_or(Ok(()), unload)

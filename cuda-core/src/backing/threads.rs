@@ -72,37 +72,34 @@ impl Pace<'_> {
     }
 
     /// Runs `work` on each thread, this one included. Each draws items until none is left or one of
-    /// them fails. `on_draw` hears of those that this thread draws.
+    /// them fails.
     pub(super) fn share_out<I>(
         self,
-        items: impl Iterator<Item = I> + Send,
-        mut on_draw: impl FnMut(&I),
+        mut items: impl Iterator<Item = I> + Send,
         work: impl Fn(&mut dyn Iterator<Item = I>) -> Result<()> + Sync,
     ) -> Result<()> {
         if self.threads == 1 {
-            return work(&mut items.inspect(on_draw));
+            return work(&mut items);
         }
         let left = Mutex::new(Rank::Transfer, Ok(items));
-        let take_part = |on_draw: &mut dyn FnMut(&I)| {
-            let mut drawn =
-                std::iter::from_fn(|| left.lock().as_mut().ok()?.next()).inspect(on_draw);
+        let take_part = || {
+            let mut drawn = std::iter::from_fn(|| left.lock().as_mut().ok()?.next());
             if let Err(error) = work(&mut drawn)
                 && let left @ Ok(_) = &mut *left.lock()
             {
                 *left = Err(error);
             }
         };
-        let help = || take_part(&mut |_| ());
         match self.source {
             Threads::Pool(pool) => pool.in_place_scope(|scope| {
-                (1..self.threads).for_each(|_| scope.spawn(|_| help()));
-                take_part(&mut on_draw);
+                (1..self.threads).for_each(|_| scope.spawn(|_| take_part()));
+                take_part();
             }),
             Threads::Scoped | Threads::Readers => thread::scope(|scope| {
                 // If the system refuses a thread, the others do its share.
-                let spawn = |_| thread::Builder::new().spawn_scoped(scope, help).ok();
+                let spawn = |_| thread::Builder::new().spawn_scoped(scope, take_part).ok();
                 let helpers = Vec::from_iter((1..self.threads).map_while(spawn));
-                take_part(&mut on_draw);
+                take_part();
                 for helper in helpers {
                     helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
                 }

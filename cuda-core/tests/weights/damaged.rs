@@ -102,7 +102,7 @@ fn a_vast_index_is_refused_unread(stream: Fixture<Stream>) -> Result<()> {
 #[rstest]
 fn a_file_that_shrinks_during_the_load_leaves_nothing(stream: Fixture<Stream>) -> Result<()> {
     let (folder, arena) = (tempfile::tempdir()?, Arena::builder(stream.device()).build()?);
-    // Small enough for one thread, which hears of each piece before it reads that.
+    // The callback first runs before any tensor is read.
     let path = save(&folder, "a", &[("a", Dtype::U8, &[8]), ("b", Dtype::U8, &[MIB / 2])]);
     let file = File::options().write(true).open(&path)?;
     let loader = Loader::new(&stream).on_progress(|_, _| file.set_len(1000).unwrap());

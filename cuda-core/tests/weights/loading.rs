@@ -2,12 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::io::{Seek, Write};
 
 use cuda_core::safetensors::{Loader, Tensor};
-use cuda_core::{Arena, ErrorKind, Graph, MIB, Result, Stream};
+use cuda_core::{Arena, ErrorKind, Graph, MIB, Result, SleepContents, Stream};
 use cuda_test_utils::{Fixture, fail_each_call, stream};
 use rstest::rstest;
 use safetensors::Dtype;
+use serde_json::json;
 
 use crate::{Described, assert_says, contents, save};
 
@@ -117,6 +119,37 @@ fn too_little_memory_names_the_tensor_and_leaves_nothing(stream: Fixture<Stream>
     assert!(error.kind() == ErrorKind::OutOfMemory && error.out_of_memory().is_some());
     assert_says(error, &["model.safetensors", "\"vast\""]);
     assert_eq!((arena.stats().live, arena.stats().reserved), (0, 0));
+    Ok(())
+}
+
+#[rstest]
+fn the_progress_callback_may_put_the_resource_to_sleep(stream: Fixture<Stream>) -> Result<()> {
+    let (folder, arena) = (tempfile::tempdir()?, Arena::builder(stream.device()).build()?);
+    let path = save(&folder, "a", &TENSORS);
+    let load = |progress: &dyn Fn() -> Result<()>| {
+        Loader::new(&stream).resource(&arena).on_progress(|_, _| progress().unwrap()).load(&path)
+    };
+    let sleep = || arena.sleep(SleepContents::Save);
+    assert_loaded(&stream, &load(&|| sleep().and_then(|()| arena.wake()))?, &TENSORS);
+    assert_eq!(load(&sleep).unwrap_err().kind(), ErrorKind::Asleep);
+    Ok(())
+}
+
+#[rstest]
+fn a_large_load_reports_progress_on_the_way(stream: Fixture<Stream>) -> Result<()> {
+    const FIRST: usize = 512 * MIB;
+    let header = json!({
+        "a": { "dtype": "U8", "shape": [FIRST], "data_offsets": [0, FIRST] },
+        "b": { "dtype": "U8", "shape": [2], "data_offsets": [FIRST, FIRST + 2] },
+    });
+    let (header, mut file) = (header.to_string(), tempfile::NamedTempFile::new()?);
+    file.write_all(&[&header.len().to_le_bytes(), header.as_bytes()].concat())?;
+    file.seek_relative(FIRST as i64)?;
+    file.write_all(&[7, 9])?;
+    let mut heard = Vec::new();
+    let loaded = Loader::new(&stream).on_progress(|done, _| heard.push(done)).load(&file)?;
+    assert_eq!(heard, [0, FIRST, FIRST + 2]);
+    assert_eq!(stream.download(loaded["b"].bytes())?, [7, 9]);
     Ok(())
 }
 

@@ -17,12 +17,17 @@ use crate::runtime::Stream;
 /// sleep and wake far faster than many small ones.
 const SLAB: usize = 64 * MIB;
 
+/// With a progress callback, about this many bytes are read between its calls. It cannot run during
+/// a read, since a sleep or a decommit that it began would wait for that read.
+const BATCH: usize = 512 * MIB;
+
 /// The options of a load. The [module's page](super) has an example.
 #[must_use]
 pub struct Loader<'a> {
     stream: &'a Stream,
     resource: &'a dyn MemoryResource,
     progress: Box<dyn FnMut(usize, usize) + 'a>,
+    batch: usize,
 }
 
 type Placed<'a> = (&'a Shard, &'a Entry);
@@ -38,7 +43,7 @@ fn describe((shard, entry): &Placed<'_>) -> String {
 impl<'a> Loader<'a> {
     /// A load on `stream`, into its device's default resource.
     pub fn new(stream: &'a Stream) -> Self {
-        Self { stream, resource: stream.device(), progress: Box::new(|_, _| ()) }
+        Self { stream, resource: stream.device(), progress: Box::new(|_, _| ()), batch: usize::MAX }
     }
 
     /// Allocates from `resource` instead.
@@ -47,9 +52,9 @@ impl<'a> Loader<'a> {
     }
 
     /// Calls `progress` now and then, on this thread, with the bytes so far and the bytes in all. The
-    /// last call has the two equal. It must not put the resource to sleep, which waits for the load.
+    /// last call has the two equal.
     pub fn on_progress(self, progress: impl FnMut(usize, usize) + 'a) -> Self {
-        Self { progress: Box::new(progress), ..self }
+        Self { progress: Box::new(progress), batch: BATCH, ..self }
     }
 
     /// Loads a `.safetensors` file, the shards that a `.safetensors.index.json` lists, or a folder that
@@ -91,19 +96,8 @@ impl<'a> Loader<'a> {
             rest = later;
         }
 
-        let mut reads = Vec::new();
-        for (slab, group) in &mut slabs {
-            let mut free = slab.view_mut();
-            for tensor @ (shard, entry) in *group {
-                let room;
-                (room, free) = free.split_at(room_for(tensor))?;
-                let target = room.slice(..entry.bytes())?;
-                reads.push(FileRead { file: &shard.file, offset: entry.offset, target });
-            }
-        }
         let total = placed.iter().map(|(_, entry)| entry.bytes()).sum();
-        let (name, progress) = (|index| describe(&placed[index]), &mut self.progress);
-        let read = self.stream.read_files(&reads, name, |done| progress(done, total));
+        let read = self.read(&mut slabs, total);
         let read = read.and_then(|()| shards.iter().try_for_each(Shard::check_unchanged));
         // Only memory whose copies have finished can be trimmed.
         read.inspect_err(|_| _ = self.stream.synchronize())?;
@@ -118,8 +112,30 @@ impl<'a> Loader<'a> {
                 start += room_for(tensor);
             }
         }
-        progress(total, total);
+        (self.progress)(total, total);
         Ok(tensors)
+    }
+
+    fn read(&mut self, slabs: &mut [(Buffer<u8>, &[Placed<'_>])], total: usize) -> Result<()> {
+        let (mut slabs, mut done) = (slabs.iter_mut().peekable(), 0);
+        while slabs.peek().is_some() {
+            (self.progress)(done, total);
+            let (mut reads, mut tensors, mut bytes) = (Vec::new(), Vec::new(), 0);
+            while let Some((slab, group)) = slabs.next_if(|_| bytes < self.batch) {
+                let mut free = slab.view_mut();
+                for tensor @ (shard, entry) in *group {
+                    let room;
+                    (room, free) = free.split_at(room_for(tensor))?;
+                    let target = room.slice(..entry.bytes())?;
+                    reads.push(FileRead { file: &shard.file, offset: entry.offset, target });
+                    tensors.push(tensor);
+                    bytes += entry.bytes();
+                }
+            }
+            self.stream.read_files(&reads, |index| describe(tensors[index]))?;
+            done += bytes;
+        }
+        Ok(())
     }
 }
 

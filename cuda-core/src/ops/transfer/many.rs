@@ -47,7 +47,7 @@ impl Stream {
         }
         let sources =
             pairs.iter().map(|(from, to)| (Source::Slice(bytemuck::cast_slice(from)), to));
-        self.upload_all(Threads::Scoped, sources, |_| ())
+        self.upload_all(Threads::Scoped, sources)
     }
 
     /// Fills each buffer with the bytes of `file` that start at its offset. Threads read straight
@@ -73,15 +73,14 @@ impl Stream {
                 )));
             }
         }
-        self.read_files(&reads, |index| format!("range {index}"), |_| ())
+        self.read_files(&reads, |index| format!("range {index}"))
     }
 
-    /// `name` says which read has failed, and `progress` hears how many bytes have been taken up.
+    /// `name` says which read has failed.
     pub(crate) fn read_files<T: Pod>(
         &self,
         reads: &[FileRead<'_, T>],
         name: impl Fn(usize) -> String + Sync,
-        progress: impl FnMut(usize),
     ) -> Result<()> {
         let readers = Vec::from_iter(reads.iter().enumerate().map(|(index, read)| {
             let (file, start, name) = (read.file, read.offset, &name);
@@ -95,7 +94,7 @@ impl Stream {
         let sources = readers.iter().zip(reads).map(|(reader, FileRead { target, .. })| {
             (Source::Reader(reader, target.view().byte_len()), target)
         });
-        self.upload_all(Threads::Readers, sources, progress)
+        self.upload_all(Threads::Readers, sources)
     }
 
     /// Each source is as long as its target.
@@ -103,23 +102,19 @@ impl Stream {
         &self,
         threads: Threads<'_>,
         pairs: impl Iterator<Item = (Source<'s>, &'s ViewMut<'t, T>)> + Clone,
-        mut progress: impl FnMut(usize),
     ) -> Result<()> {
         self.queue().check_runs()?;
         let operand = |target: &ViewMut<'t, T>| (target.allocation(), Use::Write);
         let route = self.route(Engine::Copy, pairs.clone().map(|(_, target)| operand(target)))?;
         if let Route::Direct(_) = route {
-            return self.upload_reached(threads, pairs, progress);
+            return self.upload_reached(threads, pairs);
         }
-        let mut before = 0;
         for pair @ (_, target) in pairs {
-            let progress = |done| progress(before + done);
-            let upload = |stream: &Stream| stream.upload_reached(threads, once(pair), progress);
+            let upload = |stream: &Stream| stream.upload_reached(threads, once(pair));
             match self.route(Engine::Copy, [operand(target)])? {
                 Route::Direct(_held) => upload(self)?,
                 Route::Blocked(operand) => self.detour(operand, upload)?,
             }
-            before += target.view().byte_len();
         }
         Ok(())
     }
@@ -129,14 +124,13 @@ impl Stream {
         &self,
         threads: Threads<'_>,
         pairs: impl Iterator<Item = (Source<'s>, &'s ViewMut<'t, T>)> + Clone,
-        progress: impl FnMut(usize),
     ) -> Result<()> {
         let uploads = pairs.clone().map(|(source, target)| Upload { source, to: target.start() });
         let uploads = Vec::from_iter(uploads);
         let submission = self.submit(pairs.filter_map(|(_, target)| target.access()))?;
         let (staging, options) = (self.device().staging(), (threads, submission.lead()));
         // SAFETY: the stream is not capturing, and each write is declared.
-        unsafe { staging.upload(self.queue(), &uploads, options, progress) }
+        unsafe { staging.upload(self.queue(), &uploads, options) }
     }
 }
 

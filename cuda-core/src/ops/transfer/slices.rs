@@ -78,7 +78,7 @@ impl Stream {
                 return Ok(());
             }
             let upload = Upload { source: Source::Slice(source), to };
-            staging.upload(self.queue(), &[upload], (threads, submission.lead()), |_| ())
+            staging.upload(self.queue(), &[upload], (threads, submission.lead()))
         }
     }
 

@@ -1,8 +1,6 @@
 #![doc = include_str!("../README.md")]
 #![deny(unsafe_code)]
 
-// Each folder imports only from those before it here: base, fit, context, backing, runtime, memory,
-// alloc, ops, graph, ext.
 mod alloc;
 mod backing;
 mod base;

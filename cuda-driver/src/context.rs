@@ -1,9 +1,9 @@
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use cuda_sys::{CUcontext, CUctx_flags, symbols};
+use cuda_sys::{CUcontext, CUctx_flags};
 
-use crate::{Device, Driver, Error, Event, EventFlags, Result};
+use crate::{Device, Driver, Error, Result};
 
 /// A share in a context. Clones are equal, and the last one releases it.
 ///
@@ -146,30 +146,6 @@ impl Context {
     /// Runs `work` with this context current, then puts back what was current before.
     pub fn with_current<R>(&self, work: impl FnOnce() -> R) -> Result<R> {
         self.scope(|| Ok(work()))
-    }
-
-    /// Waits for all work in the context. It fails while a capture is open, and ruins that unless it
-    /// is one of `cuda-core`'s. Those do not begin until it has returned.
-    pub fn synchronize(&self) -> Result<()> {
-        let driver = self.driver();
-        if driver.gate().has_retired()
-            && let Ok(mark) = self.mark()
-        {
-            // Without this, a query would ruin a global capture in another context.
-            _ = driver.with_relaxed_capture(|| driver.wait_outside(|| mark.query()));
-        }
-        // SAFETY: the call takes no arguments.
-        let wait = || unsafe { call_in!(self, cuCtxSynchronize()) };
-        driver.keeping_pools(|| self.unless_capturing(&symbols::cuCtxSynchronize, wait))
-    }
-
-    /// A new event that marks all work in the context so far. It needs CUDA 12.5, and like
-    /// [`Context::synchronize`] it fails while a capture is open.
-    pub fn mark(&self) -> Result<Event> {
-        let event = Event::create(self, EventFlags::DISABLE_TIMING)?;
-        // SAFETY: both are live, and the event belongs to the context.
-        let record = || unsafe { call_in!(self, cuCtxRecordEvent(self.as_raw(), event.as_raw())) };
-        self.unless_capturing(&symbols::cuCtxRecordEvent, record).map(|()| event)
     }
 
     /// The device's free and total memory.

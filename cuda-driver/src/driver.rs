@@ -2,10 +2,13 @@ use std::fmt;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
-use cuda_sys::{CUresult, DriverApi, LoadError, MissingSymbol, Symbol};
+use cuda_sys::{
+    CUmemGenericAllocationHandle, CUresult, DriverApi, LoadError, MissingSymbol, Symbol,
+};
 
 #[cfg(doc)]
 use crate::ErrorKind;
+use crate::context_mark::GreenContexts;
 use crate::drop_hook::DropHook;
 use crate::error::Cause;
 use crate::fork::Lineage;
@@ -30,6 +33,8 @@ use crate::{Error, Result, Version, callback, closing};
 #[derive(Clone)]
 pub struct Driver(Arc<Loaded>);
 
+type PlaceholderWatcher = Box<dyn Fn(CUmemGenericAllocationHandle, bool) + Send + Sync>;
+
 struct Loaded {
     api: DriverApi,
     version: Version,
@@ -38,6 +43,8 @@ struct Loaded {
     host_probe: HostProbe,
     gate: Gate,
     open_captures: OpenCaptures,
+    green_contexts: GreenContexts,
+    placeholder_watcher: OnceLock<PlaceholderWatcher>,
     listener: Option<Listener>,
 }
 
@@ -104,7 +111,7 @@ impl Driver {
         }
         let version = Version::from_raw(raw.max(0).unsigned_abs());
         let lineage = Lineage::watch();
-        let (drop_hook, host_probe, gate, open_captures) = Default::default();
+        let (drop_hook, host_probe, gate, open_captures, green_contexts) = Default::default();
         let loaded = Loaded {
             api,
             version,
@@ -113,6 +120,8 @@ impl Driver {
             host_probe,
             gate,
             open_captures,
+            green_contexts,
+            placeholder_watcher: OnceLock::new(),
             listener: None,
         };
         let mut driver = Self(Arc::new(loaded));
@@ -168,6 +177,20 @@ impl Driver {
         closing::first_error(|| drop(owner))
     }
 
+    /// For the simulator. `watcher` hears of each
+    /// [`PhysicalMemory::annotate_as_placeholder`](crate::PhysicalMemory::annotate_as_placeholder).
+    #[doc(hidden)]
+    pub fn watch_placeholders(
+        &self,
+        watcher: impl Fn(CUmemGenericAllocationHandle, bool) + Send + Sync + 'static,
+    ) {
+        self.0.placeholder_watcher.get_or_init(|| Box::new(watcher));
+    }
+
+    pub(crate) fn placeholder_watcher(&self) -> Option<&PlaceholderWatcher> {
+        self.0.placeholder_watcher.get().filter(|_| !self.is_forked())
+    }
+
     pub(crate) fn drop_hook(&self) -> &DropHook {
         &self.0.drop_hook
     }
@@ -182,6 +205,10 @@ impl Driver {
 
     pub(crate) fn open_captures(&self) -> &OpenCaptures {
         &self.0.open_captures
+    }
+
+    pub(crate) fn green_contexts(&self) -> &GreenContexts {
+        &self.0.green_contexts
     }
 
     /// Refuses calls from where they would crash or deadlock the driver.

@@ -5,6 +5,7 @@ use std::ptr::null_mut;
 
 use cuda_sys::{CUdevResource, CUdevResourceType, CUgreenCtx, CUgreenCtxCreate_flags};
 
+use crate::context_mark::Membership;
 use crate::handle::Handle;
 use crate::{Context, Device, Error, Result, Stream, StreamFlags, StreamPriority, Version};
 
@@ -42,6 +43,8 @@ unsafe impl Sync for SmGroup {}
 /// ```
 #[derive(Debug)]
 pub struct GreenContext {
+    /// Dropped first.
+    membership: Membership,
     handle: Handle<CUgreenCtx>,
 }
 
@@ -100,7 +103,55 @@ impl GreenContext {
     /// The first driver that makes streams in one.
     pub const SINCE: Version = Version::new(12, 5);
 
-    handle_methods!(CUgreenCtx);
+    /// The primary context, which this handle keeps alive.
+    #[inline]
+    pub fn context(&self) -> &Context {
+        self.handle.context()
+    }
+
+    /// Does what dropping does, and returns the error that dropping sends to the hook.
+    pub fn close(self) -> Result<()> {
+        self.leave().close()
+    }
+
+    /// The raw handle, which stays owned by `self`.
+    #[inline]
+    pub fn as_raw(&self) -> CUgreenCtx {
+        self.handle.raw()
+    }
+
+    /// Gives up ownership. The caller destroys the raw handle, and keeps its context alive.
+    pub fn into_raw(self) -> CUgreenCtx {
+        self.leave().disown()
+    }
+
+    /// Takes ownership of a raw handle.
+    ///
+    /// # Safety
+    /// `raw` is live, is a part of `primary`, and nothing else will destroy it.
+    pub unsafe fn from_raw(primary: &Context, raw: CUgreenCtx) -> Self {
+        // SAFETY: the caller's promise is the same.
+        Self::join(unsafe { Handle::owned(primary, raw) })
+    }
+
+    /// Uses a raw handle that someone else owns and will destroy. While the result exists,
+    /// [`Context::synchronize`] covers the graphs on that green context's streams.
+    ///
+    /// # Safety
+    /// `raw` is a part of `primary`, and outlives the result, which is dropped and not forgotten.
+    pub unsafe fn borrow_raw(primary: &Context, raw: CUgreenCtx) -> Self {
+        // SAFETY: the caller's promise is the same.
+        Self::join(unsafe { Handle::borrowed(primary, raw) })
+    }
+
+    fn join(handle: Handle<CUgreenCtx>) -> Self {
+        Self { membership: Membership::new(handle.context(), handle.raw()), handle }
+    }
+
+    fn leave(self) -> Handle<CUgreenCtx> {
+        drop(self.membership);
+        self.handle
+    }
 
     /// A context on `groups`, which come from one split. `primary` is their device's primary context.
     pub fn create(primary: &Context, groups: &[SmGroup]) -> Result<Self> {

@@ -68,14 +68,6 @@ impl TestDriver {
         Self::new(machine.api(), Backend::Simulator(machine))
     }
 
-    fn new(api: DriverApi, backend: Backend) -> Result<Self> {
-        let this = Self { driver: initialise(api)?, backend };
-        if let Some(machine) = this.machine() {
-            machine.stand_in_for_host(&this.driver);
-        }
-        Ok(this)
-    }
-
     /// The driver.
     pub fn driver(&self) -> &Driver {
         &self.driver
@@ -140,17 +132,22 @@ impl TestDriver {
     pub(crate) fn rewired(self, wrap: impl FnOnce(DriverApi) -> DriverApi) -> Result<Self> {
         Self::new(wrap(self.driver.api().clone()), self.backend)
     }
+
+    fn new(api: DriverApi, backend: Backend) -> Result<Self> {
+        // SAFETY: the table is the real driver's or the simulator's, which follows `cuda.h` too.
+        let made = Self { driver: unsafe { Driver::from_api(api)? }, backend };
+        if let Some(machine) = made.machine() {
+            machine.stand_in_for_host(&made.driver);
+            machine.watch_placeholders_of(&made.driver);
+        }
+        Ok(made)
+    }
 }
 
 fn real_driver() -> Result<Driver> {
     let driver = Driver::load()?;
     driver.device(0)?;
     Ok(driver)
-}
-
-fn initialise(api: DriverApi) -> Result<Driver> {
-    // SAFETY: the table is the real driver's or the simulator's, which follows `cuda.h` too.
-    Ok(unsafe { Driver::from_api(api)? })
 }
 
 /// A test that uses a simulated machine when a GPU was asked for has not tested that GPU.

@@ -114,20 +114,21 @@ impl MappedRun {
     }
 
     /// Maps `memories`, which are as large, in place of the mappings from `first` on. No work uses
-    /// those.
+    /// those. `prepare` gets the new ones, and if it fails the old are put back.
     pub(crate) fn replace(
         &mut self,
         addresses: &Addresses,
         first: usize,
         memories: &[Arc<PhysicalMemory>],
         grants: &[Grant],
+        prepare: impl FnOnce(&Self) -> Result<()>,
     ) -> Result<(), ReplaceError> {
         let after = Self(self.0.split_off(first + memories.len()));
         let (start, old) = (self.0[first].address(), &self.0[first..]);
         let old = Vec::from_iter(old.iter().map(|mapping| mapping.physical().clone()));
         let map = |memories: &[_]| addresses.map(start, memories.iter().cloned().map(Ok), grants);
         let outcome = self.truncate(first).map_err(ReplaceError::Unchanged).and_then(|()| {
-            let (run, outcome) = match map(memories) {
+            let (run, outcome) = match map(memories).and_then(|new| prepare(&new).map(|()| new)) {
                 Ok(new) => (new, Ok(())),
                 Err(error) => match map(&old) {
                     Ok(old) => (old, Err(ReplaceError::Unchanged(error))),

@@ -4,7 +4,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use cuda_driver::{DevicePtr, Mapping};
+use cuda_driver::{DevicePtr, Mapping, StreamPriority};
 
 use super::backup_store::Copies;
 use super::{
@@ -21,7 +21,9 @@ use crate::fit::{Span, length, overlap};
 pub enum SleepContents {
     /// It is copied to the host, and comes back on waking.
     Save,
-    /// It is lost. A virtual buffer wakes with zeros, an arena with unspecified bytes.
+    /// It is lost. Reading an element then fails with
+    /// [`ErrorKind::Discarded`](crate::ErrorKind::Discarded) until it has been written again, which
+    /// for a frozen buffer is never.
     Discard,
 }
 
@@ -31,6 +33,12 @@ pub(crate) enum Keep<'a> {
     Nothing,
     Pageable,
     In(&'a BackupStore),
+}
+
+impl Keep<'_> {
+    pub(crate) fn discards(self) -> bool {
+        matches!(self, Self::Nothing)
+    }
 }
 
 impl From<SleepContents> for Keep<'_> {
@@ -77,7 +85,7 @@ fn on_own_stream<R>(
     staging: &Staging,
     copies: impl FnOnce(&Queue) -> Result<R>,
 ) -> Result<Result<R>> {
-    let queue = match Queue::create(staging.gpu()) {
+    let queue = match Queue::create(staging.gpu(), StreamPriority::DEFAULT) {
         Ok(queue) => queue,
         Err(error) => return Ok(Err(error)),
     };

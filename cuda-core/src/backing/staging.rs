@@ -3,11 +3,14 @@
 //! No transfer waits for another stream's chunks: when none can be had, the driver does the copy.
 #![allow(unsafe_code)]
 
-use std::sync::Arc;
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+use cuda_driver::StreamPriority;
 
 use super::frozen::FrozenSpans;
 use super::kept::KeptBytes;
-use super::{Lease, PinnedSlabs};
+use super::{Lease, MappedRun, PinnedSlabs};
 use crate::base::{ErrorKind, MIB, Result};
 use crate::context::{Gpu, Progress, Queue};
 
@@ -20,6 +23,8 @@ pub(crate) struct Staging {
     /// What captures upload. Graphs hold it for long, so it does not compete with the chunks.
     kept: Arc<PinnedSlabs>,
     frozen: Arc<FrozenSpans>,
+    /// Made at first need. It is urgent, since a thread waits for all that it is given.
+    zeroing: OnceLock<Queue>,
 }
 
 /// How far a stream's uploads may run ahead of it.
@@ -36,7 +41,7 @@ impl Staging {
     pub(crate) fn new(gpu: &Gpu) -> Self {
         let chunks = PinnedSlabs::new(gpu, "the staging chunks", CAP);
         let kept = PinnedSlabs::new(gpu, "flags, and the slices that graphs upload", CAP);
-        Self { chunks, kept, frozen: FrozenSpans::new(gpu.driver()) }
+        Self { chunks, kept, frozen: FrozenSpans::new(gpu.driver()), zeroing: OnceLock::new() }
     }
 
     pub(crate) fn frozen(&self) -> &Arc<FrozenSpans> {
@@ -53,6 +58,25 @@ impl Staging {
         // SAFETY: the memory is idle, ours, and at least as long as the slice.
         unsafe { source.as_ptr().copy_to_nonoverlapping(kept.address().as_host(), source.len()) };
         Ok(kept)
+    }
+
+    /// Zeroes ranges of bytes from the start of `run`, which no work uses, and waits for that.
+    pub(crate) fn zero(&self, run: &MappedRun, ranges: &[Range<usize>]) -> Result<()> {
+        let queue = match self.zeroing.get() {
+            Some(queue) => queue,
+            None => {
+                let queue = Queue::create(self.gpu(), StreamPriority::HIGHEST)?;
+                self.zeroing.get_or_init(|| queue)
+            }
+        };
+        let queued = ranges.iter().try_for_each(|range| {
+            assert!(range.end <= run.bytes(), "only mapped bytes are zeroed");
+            // SAFETY: the run covers the range, and stays borrowed until the stream has finished.
+            unsafe { queue.raw().fill_u8(run.start().byte_add(range.start), 0, range.len()) }
+        });
+        // The run may be unmapped next, so a failed wait gets a second try.
+        queue.synchronize().inspect_err(|_| _ = queue.synchronize())?;
+        Ok(queued?)
     }
 
     /// `None` if only other streams could free one.

@@ -38,7 +38,6 @@ enum Cause {
     Other(ErrorKind, #[source] Box<dyn StdError + Send + Sync>),
     /// What was being done, and why that failed.
     #[error("{0}: {1}")]
-    #[cfg_attr(not(feature = "safetensors"), expect(dead_code))]
     During(String, #[source] Error),
 }
 
@@ -66,6 +65,11 @@ pub enum ErrorKind {
     Capture,
     /// The memory is asleep.
     Asleep,
+    /// A sleep discarded the contents that were to be read, and nothing has written them since.
+    Discarded,
+    /// Queued work did not do its job: host work panicked, or a flag was dropped under a wait.
+    /// The stream goes on, and what it computed from there on is not to be trusted.
+    Aborted,
     /// A graph or another holder is using the memory in a way that rules this out.
     InUse,
     /// A kernel faulted or the hardware failed. Every later call on the device fails too.
@@ -96,7 +100,6 @@ impl Error {
     }
 
     /// The same failure, with a message that starts by saying what it is about.
-    #[cfg(feature = "safetensors")]
     pub(crate) fn about(self, subject: impl fmt::Display) -> Self {
         Self(Box::new(Cause::During(subject.to_string(), self)))
     }

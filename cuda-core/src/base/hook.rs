@@ -11,6 +11,10 @@ thread_local! {
     static RUNNING: RefCell<Vec<usize>> = const { RefCell::new(Vec::new()) };
 }
 
+pub(crate) fn is_in_hook() -> bool {
+    RUNNING.try_with(|running| !running.borrow().is_empty()).unwrap_or(false)
+}
+
 /// Calls `hook` through `call`. It is `None` if the hook panics, or if this thread is inside that
 /// hook already, or is ending.
 pub(crate) fn call_hook<H: ?Sized, R>(hook: &Arc<H>, call: impl FnOnce(&H) -> R) -> Option<R> {

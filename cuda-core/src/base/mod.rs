@@ -19,7 +19,7 @@ pub(crate) use cap::Cap;
 pub(crate) use close::{close, close_late, report_drop_error};
 pub(crate) use epoch::Epoch;
 pub use error::{Error, ErrorKind, Rejected, Result};
-pub(crate) use hook::call_hook;
+pub(crate) use hook::{call_hook, is_in_hook};
 pub use kind::MemoryKind;
 pub(crate) use lock::{Guard, Mutex, keep_hooks_out_of_locks};
 pub use oom::{
@@ -29,7 +29,7 @@ pub(crate) use oom::{Evidence, Refuser, Shortage};
 pub(crate) use rank::{HeldRank, Rank, holds_lock};
 pub(crate) use slot::Slot;
 pub(crate) use sync::ThreadKey;
-pub(crate) use trace::{slow_path, warn};
+pub(crate) use trace::slow_path;
 
 /// Bytes in a kibibyte.
 pub const KIB: usize = 1 << 10;

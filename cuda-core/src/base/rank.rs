@@ -36,6 +36,8 @@ pub(crate) enum Rank {
     Tracker,
     /// The order between graph replays and other uses.
     Board,
+    /// A flag's queued waits and signals.
+    Flag,
     /// The only rank that nests: a budget, then its parent.
     Budget,
     Metered,
@@ -53,6 +55,8 @@ pub(crate) enum Rank {
     Activity,
     /// A stream's events.
     Timeline,
+    /// The work that a stream depends on, and that may yet fail.
+    Fallible,
     /// A device's streams, open or dropped.
     Streams,
     /// A device's holders of address space, and its hooks.
@@ -69,7 +73,7 @@ pub(crate) enum Rank {
 
 per_thread! {
     /// A bit for each rank that this thread holds.
-    static HELD: Cell<u32> = Cell::new(0);
+    static HELD: Cell<u64> = Cell::new(0);
 }
 
 /// Whether this thread holds a lock of this crate's.
@@ -80,7 +84,7 @@ pub(crate) fn holds_lock() -> bool {
 
 /// A thread's note that it holds a lock. It has the bit to clear, which is none if the rank nests.
 #[derive(Debug)]
-pub(crate) struct HeldRank(u32, PhantomData<*const ()>);
+pub(crate) struct HeldRank(u64, PhantomData<*const ()>);
 
 impl Rank {
     #[inline(always)]

@@ -15,17 +15,3 @@ macro_rules! slow_path {
     }};
 }
 pub(crate) use slow_path;
-
-/// Tells the user of a likely mistake that is no error.
-#[cold]
-pub(crate) fn warn(message: &str) {
-    #[cfg(feature = "tracing")]
-    if tracing::enabled!(target: "ferrule", tracing::Level::WARN) {
-        return tracing::warn!(target: "ferrule", "{message}");
-    }
-    // Unlike `eprintln!`, this cannot panic.
-    _ = std::io::Write::write_all(
-        &mut std::io::stderr(),
-        format!("ferrule: {message}\n").as_bytes(),
-    );
-}

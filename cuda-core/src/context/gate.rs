@@ -11,7 +11,8 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::{BiasedLock, Progress, StreamId, Timeline};
+use super::generation::AtomicGeneration;
+use super::{BiasedLock, Generation, Progress, StreamId, Timeline};
 use crate::base::{Backoff, Epoch, Rank, ThreadKey};
 
 /// The operations in progress on one stream.
@@ -54,7 +55,7 @@ impl Drop for InProgress<'_> {
 }
 
 /// Stands before memory that can sleep, or before a capture that will end.
-pub(crate) struct Gate<P = Timeline>(BiasedLock<GateState<P>>);
+pub(crate) struct Gate<P = Timeline>(BiasedLock<GateState<P>>, AtomicGeneration);
 
 #[derive(Clone, Copy, PartialEq)]
 enum Position {
@@ -88,10 +89,8 @@ pub(crate) struct Pass<P = Timeline> {
 impl<P> Default for Gate<P> {
     fn default() -> Self {
         let streams = FxHashMap::default();
-        Self(BiasedLock::new(
-            Rank::Gate,
-            GateState { position: Position::Open, passes: Vec::new(), streams },
-        ))
+        let state = GateState { position: Position::Open, passes: Vec::new(), streams };
+        Self(BiasedLock::new(Rank::Gate, state), AtomicGeneration::default())
     }
 }
 
@@ -136,6 +135,7 @@ impl<P: Progress> Gate<P> {
                 let left = state.streams.len();
                 state.streams.reserve(left);
             }
+            stream.renew_after(self.last_discard());
             state.streams.insert(stream.id(), stream.clone());
         }
         drop(state);
@@ -156,6 +156,19 @@ impl<P: Progress> Gate<P> {
         }
         Backoff::until(|| !self.is_entered_by_another_thread());
         streams
+    }
+
+    /// When the contents of the memory were last discarded.
+    pub(crate) fn last_discard(&self) -> Generation {
+        self.1.get()
+    }
+
+    /// Call while the gate is closed. The buffers behind it then leave the fast path.
+    pub(crate) fn note_discard(&self) {
+        self.1.advance();
+        for stream in self.0.lock().streams.values() {
+            stream.renew_after(self.last_discard());
+        }
     }
 
     /// Call when a sleep has ended, or a wake has failed.

@@ -181,7 +181,7 @@ impl Gpu {
     pub(crate) fn synchronize(&self) -> Result<bool> {
         self.driver().check_process()?;
         self.check_not_in_callback()?;
-        let timelines = Vec::from_iter(self.0.timelines.lock().iter().filter_map(Weak::upgrade));
+        let timelines = self.timelines();
         let epochs = Vec::from_iter(timelines.iter().map(|timeline| timeline.end_epoch()));
         if any_is_captured_by_owner(&timelines)? {
             return Ok(false);
@@ -202,6 +202,19 @@ impl Gpu {
         self.shared().run_deferred();
         self.leftovers().sweep();
         Ok(true)
+    }
+
+    /// For the user's wait for the device: fails if queued work has, and nobody has been told.
+    pub(crate) fn report_failures(&self) -> Result<()> {
+        let mut outcome = Ok(());
+        for timeline in self.timelines() {
+            outcome = outcome.and(timeline.report_failure_to_device());
+        }
+        outcome
+    }
+
+    fn timelines(&self) -> Vec<Arc<Timeline>> {
+        self.0.timelines.lock().iter().filter_map(Weak::upgrade).collect()
     }
 
     /// Like [`Gpu::synchronize`], and makes the driver process the frees of every pool.

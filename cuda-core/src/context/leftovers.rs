@@ -3,8 +3,8 @@
 //! They are polled here, so that every list of tickets can tell without a driver call when one has
 //! finished. Once a pool exists, the driver's stream is also kept until then. If it were destroyed
 //! busy, a thread of the driver's would finish it later, and visit the pools behind it at a moment
-//! that no pool's destruction could keep clear of. A partition's stream is always kept, since the
-//! partition must outlive its work.
+//! that no pool's destruction could keep clear of. A green context's stream is always kept, adopted
+//! or not: the context must outlive its work, and a wait for the device covers it only while it lives.
 
 use std::sync::Arc;
 

@@ -114,8 +114,8 @@ impl Drop for DriverStream {
 
 impl Queue {
     /// An ordinary stream of the whole device.
-    pub(crate) fn create(gpu: &Gpu) -> Result<Self> {
-        let (flags, priority) = (StreamFlags::NON_BLOCKING, StreamPriority::DEFAULT);
+    pub(crate) fn create(gpu: &Gpu, priority: StreamPriority) -> Result<Self> {
+        let flags = StreamFlags::NON_BLOCKING;
         let create = || cuda_driver::Stream::create(gpu.context(), flags, priority);
         let raw = gpu.with_recovery(Need::unknown("a stream"), create)?;
         Ok(Self::wrap(gpu, raw, Role::Owned, None))
@@ -189,6 +189,12 @@ impl Queue {
         Ok(())
     }
 
+    /// Like [`Queue::wait_for`], for work whose results this stream goes on to use.
+    pub(crate) fn depend_on(&self, earlier: &Ticket) -> Result<()> {
+        self.timeline.inherit_from(earlier);
+        self.wait_for(earlier)
+    }
+
     /// Makes later work wait for what `earlier` has queued so far.
     pub(crate) fn follow(&self, earlier: &Queue) -> Result<()> {
         let captures = self.stream.capture().zip(earlier.stream.capture());
@@ -199,7 +205,7 @@ impl Queue {
         if self.gpu.driver() != earlier.gpu.driver() {
             return Err(Error::invalid("the streams belong to different drivers"));
         }
-        self.wait_for(&earlier.timeline.ticket())
+        self.depend_on(&earlier.timeline.ticket())
     }
 
     /// Runs `callback` on the driver's thread after the work queued so far.
@@ -245,7 +251,7 @@ impl Teardown for Closer {
 impl Drop for Closer {
     fn drop(&mut self) {
         let must_finish_first =
-            self.is_ours && (self.is_green || self.gpu.shared().has_pools.load(Relaxed));
+            self.is_green || (self.is_ours && self.gpu.shared().has_pools.load(Relaxed));
         let has_tickets = Arc::strong_count(&self.timeline) > 1;
         let last = self.timeline.ticket();
         let stream = self.timeline.close(must_finish_first || has_tickets);

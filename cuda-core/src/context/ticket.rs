@@ -6,17 +6,17 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use smallvec::SmallVec;
 
-use super::{Activity, Timeline};
+use super::{Activity, Generation, Timeline};
 use crate::base::Epoch;
 
-/// Never reused, unlike the driver's handles. It is even, and not zero.
+/// Never reused, unlike the driver's handles. It is not zero.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct StreamId(u64);
 
 impl StreamId {
     pub(crate) fn next() -> Self {
-        static NEXT: AtomicU64 = AtomicU64::new(2);
-        Self(NEXT.fetch_add(2, Ordering::Relaxed))
+        static NEXT: AtomicU64 = AtomicU64::new(1);
+        Self(NEXT.fetch_add(1, Ordering::Relaxed))
     }
 
     #[inline]
@@ -33,6 +33,14 @@ pub(crate) trait Progress {
 
     /// Whether a wait or a query has shown the epoch to be over. It makes no driver call.
     fn is_known_finished(&self, epoch: Epoch) -> bool;
+
+    /// Whether its work has failed in a way that nobody has been told of yet.
+    fn has_unreported_failure(&self) -> bool {
+        false
+    }
+
+    /// Gives the stream a generation that is later than `discard`, unless it has one.
+    fn renew_after(&self, _discard: Generation) {}
 }
 
 /// A stream's work up to the end of an epoch. It does not keep the stream alive.
@@ -56,6 +64,12 @@ impl<P: Progress> Ticket<P> {
     #[inline]
     pub(crate) fn is_known_finished(&self) -> bool {
         self.timeline.is_known_finished(self.epoch)
+    }
+
+    /// Whether later work need neither wait for it nor hear of a failure in it.
+    #[inline]
+    pub(crate) fn is_settled(&self) -> bool {
+        self.is_known_finished() && !self.timeline.has_unreported_failure()
     }
 }
 

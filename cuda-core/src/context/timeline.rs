@@ -15,8 +15,10 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use cuda_driver::{Driver, Event, EventFlags};
 
+use super::fallible::Dependencies;
+use super::generation::AtomicGeneration;
 use super::queue::DriverStream;
-use super::{Activity, DriverState, Guarded, Progress, StreamId, Teardown, Ticket};
+use super::{Activity, DriverState, Generation, Guarded, Progress, StreamId, Teardown, Ticket};
 use crate::base::{Epoch, Mutex, Rank, Result, slow_path};
 
 /// With this many events pending, the oldest is queried before another is made.
@@ -26,12 +28,14 @@ const MOST_SPARE_MARKS: usize = 32;
 /// It outlives its stream for as long as tickets name it, and then holds one event at most.
 pub(crate) struct Timeline {
     id: StreamId,
+    generation: AtomicGeneration,
     current: AtomicU64,
     finished: AtomicU64,
     /// The last epoch of a stream that has been dropped, and otherwise `Epoch::OPEN`.
     last: AtomicU64,
     activity: Activity,
     marks: Guarded<Mutex<Marks>>,
+    pub(super) dependencies: Dependencies,
 }
 
 #[derive(Default)]
@@ -71,6 +75,17 @@ impl Progress for Timeline {
         let finished = self.finished.load(Acquire);
         finished >= epoch.0 || finished >= self.last.load(Relaxed)
     }
+
+    #[inline]
+    fn has_unreported_failure(&self) -> bool {
+        self.dependencies.has_unreported_failure()
+    }
+
+    fn renew_after(&self, discard: Generation) {
+        if self.generation() < discard {
+            self.generation.advance();
+        }
+    }
 }
 
 impl Timeline {
@@ -78,12 +93,19 @@ impl Timeline {
         let marks = Marks { stream: Some(stream), ..Marks::default() };
         Self {
             id: StreamId::next(),
+            generation: AtomicGeneration::next(),
+            dependencies: Dependencies::default(),
             current: AtomicU64::new(Epoch::START.0 + 1),
             finished: AtomicU64::new(Epoch::START.0),
             last: AtomicU64::new(Epoch::OPEN.0),
             activity: Activity::default(),
             marks: Guarded::new(driver, Mutex::new(Rank::Timeline, marks)),
         }
+    }
+
+    #[inline(always)]
+    pub(crate) fn generation(&self) -> Generation {
+        self.generation.get()
     }
 
     /// The epoch of the work that has been queued so far.

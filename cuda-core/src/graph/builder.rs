@@ -19,7 +19,7 @@ pub struct GraphBuilder {
     cap: Option<usize>,
     driver_memory: bool,
     pool: Option<GraphPool>,
-    partition: Option<Partition>,
+    pub(super) partition: Option<Partition>,
     label: Label,
 }
 
@@ -91,8 +91,9 @@ impl GraphBuilder {
         self,
         record: impl FnOnce(&Stream) -> Result<R, E>,
     ) -> Result<(Graph, R), E> {
-        let (recorded, value) = self.record(record)?;
-        Ok((Graph { executable: Executable::new(recorded)?, options: self }, value))
+        let (mut recorded, value) = self.record(record)?;
+        let offers = std::mem::take(&mut recorded.offers);
+        Ok((Graph { offers, executable: Executable::new(recorded)?, options: self }, value))
     }
 
     pub(super) fn record<R, E: From<Error>>(

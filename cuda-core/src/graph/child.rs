@@ -1,14 +1,16 @@
 //! One graph as a node of another.
 #![allow(unsafe_code)]
 
+use std::sync::Arc;
+
 use super::Graph;
 use super::exec::{Executable, frontier};
 use super::nodes::Nodes;
 use crate::alloc::Temporaries;
 use crate::base::{Error, ErrorKind, Result};
 use crate::context::IfAsleep;
-use crate::memory::{Captured, Holdings, Token};
-use crate::runtime::{Capture, Stream};
+use crate::memory::{Captured, Holdings, Runs, Token};
+use crate::runtime::{Capture, Partition, Stream};
 
 impl Stream {
     /// Records a copy of `child`, as one step of this capture.
@@ -18,15 +20,23 @@ impl Stream {
     ///
     /// # Errors
     /// [`ErrorKind::Capture`] outside a capture. [`ErrorKind::InvalidArgument`] if the child is of
-    /// another device, has conditional nodes or the driver's graph memory, has had a launch changed,
-    /// or uses this capture's [`GraphPool`](crate::GraphPool). [`ErrorKind::Asleep`] if some of its
-    /// memory is asleep.
+    /// another device, was not made for this capture's partition, has conditional nodes or the
+    /// driver's graph memory, has had a launch changed, or uses this capture's
+    /// [`GraphPool`](crate::GraphPool). [`ErrorKind::Asleep`] if some of its memory is asleep.
     pub fn embed(&self, child: &mut Graph) -> Result<()> {
         let capture = self.capture_for("an embedded graph")?;
         if *self.device() != child.options.device {
             return Err(Error::invalid("a graph runs on the device that it was captured on"));
         }
         self.gpu().check_not_in_callback()?;
+        let childs = child.options.partition.as_ref().map(Partition::green);
+        if self.queue().green().is_some_and(|ours| !childs.is_some_and(|it| Arc::ptr_eq(it, ours)))
+        {
+            return Err(Error::invalid(
+                "the graph cannot be embedded, since its kernels would run outside this capture's \
+                 partition; capture it with the same `partition`",
+            ));
+        }
         let child = &mut *child.executable;
         check_embeddable(child, capture)?;
         if !std::mem::replace(&mut child.is_embedded, true) {
@@ -38,14 +48,18 @@ impl Stream {
         let (_editing, resources) = (capture.edit()?, child.recorded.resources.get());
         let _mappings = Holdings::hold_mappings([resources.replays.holdings()], IfAsleep::Refuse)?;
         Captured::of(capture).declare_all(self, resources.replays.holdings())?;
+        Captured::of(capture).log_choice(vec![resources.replays.log().clone()], Runs::AlwaysOne);
         capture.keep_all(&resources.kept);
-        let host_functions = resources.host_functions.clone();
+        let (host_nodes, flags) = (resources.host_nodes.clone(), resources.flags.clone());
         // SAFETY: the capture is being edited, and holds all that the child's work names.
         let node = unsafe {
             let (mut graph, last) = frontier(self)?;
             graph.add_child(&last, child.recorded.graph())?
         };
-        Nodes::of(capture).lock().host_functions.extend(host_functions);
+        Nodes::of(capture).lock().host_nodes.extend(host_nodes);
+        for flag_use in flags {
+            capture.flags.add(flag_use);
+        }
         // SAFETY: the node has just been added to the stream's graph.
         let followed = unsafe { self.queue().raw().continue_capture_after(node) };
         Ok(followed

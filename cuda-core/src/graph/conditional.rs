@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use cuda_driver::{Conditional, DevicePtr};
+use cuda_driver::{Conditional, DevicePtr, GraphNode};
 
 use super::exec::begin_capture;
 use super::nodes::Nodes;
@@ -10,7 +10,7 @@ use super::session::{Body, record_body};
 use super::steering::Steering;
 use crate::base::{Error, ErrorKind, Result};
 use crate::context::IfAsleep;
-use crate::memory::{Buffer, Captured, Holdings, OpenBody, Use, View, ViewMut};
+use crate::memory::{Buffer, Captured, Holdings, OpenBody, Runs, Use, View, ViewMut};
 use crate::ops::{Engine, Route};
 use crate::runtime::{Capture, Stream};
 
@@ -31,6 +31,39 @@ pub(super) struct Node {
     /// For a loop, where its turns are counted, and the most that it makes.
     pub(super) turns: Option<(DevicePtr, u32)>,
     pub(super) bodies: Vec<Vec<Step>>,
+}
+
+impl Node {
+    pub(super) fn has_loop(&self) -> bool {
+        let is_loop = |step: &Step| matches!(step, Step::Conditional(inner) if inner.has_loop());
+        self.turns.is_some() || self.bodies.iter().flatten().any(is_loop)
+    }
+}
+
+/// Keeps each loop from running beside a conditional node on another branch. Driver 580 can lose the
+/// context when they overlap. Conditional nodes with no loop stay parallel.
+#[derive(Default)]
+pub(super) struct ConditionalOrder {
+    last_loop: Option<GraphNode>,
+    since_last_loop: Vec<GraphNode>,
+}
+
+impl ConditionalOrder {
+    /// The nodes that a new one must follow.
+    pub(super) fn before(&self, has_loop: bool) -> Vec<GraphNode> {
+        if has_loop && !self.since_last_loop.is_empty() {
+            return self.since_last_loop.clone();
+        }
+        Vec::from_iter(self.last_loop)
+    }
+
+    pub(super) fn add(&mut self, node: GraphNode, has_loop: bool) {
+        if has_loop {
+            *self = Self { last_loop: Some(node), since_last_loop: Vec::new() };
+        } else {
+            self.since_last_loop.push(node);
+        }
+    }
 }
 
 impl Stream {
@@ -103,6 +136,8 @@ impl Stream {
 
     /// Like [`Stream::when`], for a body that is repeated until `flag` is zero, or for `max_turns`.
     /// The flag is read before each turn, and is lent to the body to write.
+    ///
+    /// A loop never runs beside a conditional node on another branch: they run in the order recorded.
     pub fn repeat_while<'a>(
         &self,
         flag: impl Into<ViewMut<'a, u32>>,
@@ -159,13 +194,19 @@ impl<'s> Recording<'s> {
         let counter = turns.as_ref().and_then(|(counter, _)| counter.access());
         drop(stream.submit(word.access().into_iter().chain(counter))?);
         bodies.iter().try_for_each(|body| captured.declare_all(stream, &body.holdings))?;
+        let runs = if kind == Conditional::IfElse { Runs::AlwaysOne } else { Runs::MaybeNone };
+        let logs = bodies.iter_mut().map(|body| std::mem::take(&mut body.log));
+        captured.log_choice(logs.collect(), runs);
 
         let turns = turns.map(|(counter, most)| (counter.start(), most));
         let bodies = bodies.iter_mut().map(|body| std::mem::take(&mut body.steps)).collect();
         let node = Node { kind, word: word.start(), turns, bodies };
         Nodes::of(capture).lock().has_conditionals = true;
-        let added =
-            if capture.is_body() { cut(stream, capture, node) } else { steering.attach(node) };
+        let added = if capture.is_body() {
+            cut(stream, capture, node)
+        } else {
+            steering.attach(capture, node)
+        };
         added.inspect_err(|_| captured.spoil("a conditional node could not be added to the graph"))
     }
 }

@@ -7,6 +7,7 @@ use super::resources::{Recorded, Resources};
 use crate::base::{Error, ErrorKind, Result};
 use crate::context::{DeferredCalls, Guarded, IfAsleep, Need, Teardown};
 use crate::memory::Holdings;
+use crate::ops::FlagUse;
 use crate::runtime::Stream;
 
 pub(super) const GRAPH: Need = Need::unknown("a graph");
@@ -88,7 +89,7 @@ impl Executable {
 
     #[inline]
     fn launch_once(&mut self, stream: &Stream) -> Result<()> {
-        let Resources { replays, host_functions, .. } = self.recorded.resources.get();
+        let Resources { replays, host_nodes, flags, .. } = self.recorded.resources.get();
         let peer_uses = replays.peer_uses.clone();
         let _grants = peer_uses.as_ref().map(|_| stream.gpu().hold_grants()).transpose()?;
         replays.run(stream, || {
@@ -96,10 +97,21 @@ impl Executable {
                 // SAFETY: they are of the graph's own holdings.
                 unsafe { stream.check_grants(uses)? };
             }
-            host_functions.iter().for_each(|function| function.expect_call());
+            flags.iter().try_for_each(FlagUse::check_can_replay)?;
+            for node in host_nodes.iter() {
+                node.expect_call(stream);
+            }
             // SAFETY: the graph holds all that it touches, and `run` has ordered the stream.
-            let outcome = unsafe { self.exec.launch(stream.queue().raw()) }.map_err(Error::from);
-            outcome.inspect_err(|_| host_functions.iter().for_each(|it| it.cancel_call()))
+            if let Err(error) = unsafe { self.exec.launch(stream.queue().raw()) } {
+                for node in host_nodes.iter() {
+                    node.cancel_call();
+                }
+                return Err(error.into());
+            }
+            if !flags.is_empty() {
+                FlagUse::note_replay(flags, stream);
+            }
+            Ok(())
         })
     }
 

@@ -1,13 +1,16 @@
 //! Work on the host that is ordered as a use of a pinned buffer.
 #![allow(unsafe_code)]
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use bytemuck::Pod;
-use cuda_driver::{DevicePtr, HostFunction};
+use cuda_driver::{DevicePtr, Driver, HostFunction};
 
 use super::nodes::Nodes;
 use crate::base::{Error, ErrorKind, MemoryKind, Result};
+use crate::context::Fallible;
 use crate::memory::ViewMut;
 use crate::runtime::Stream;
 
@@ -16,8 +19,9 @@ impl Stream {
     /// a write of the buffer. In a capture, it runs at each replay.
     ///
     /// It holds up the stream until it returns, and does not run once the context is lost. As in
-    /// [`Stream::add_callback`], it must not wait for GPU work, its calls to the driver are refused,
-    /// and a panic in it goes no further.
+    /// [`Stream::add_callback`], it must not wait for GPU work, and its calls to the driver are refused.
+    /// If it panics, the next wait or read on each stream that uses its results fails with
+    /// [`ErrorKind::Aborted`], as does the buffer's next host slice if that comes first.
     ///
     /// ```
     /// use cuda_core::{MemoryResource, PinnedCache};
@@ -43,25 +47,81 @@ impl Stream {
         let (address, len) = (host_address(&buffer)?, buffer.len());
         // SAFETY: it is called only in the write that is declared below, which keeps the memory and
         // has it alone. The host reaches these aligned elements, and any bits are a `T`.
-        let mut work =
-            move || work(unsafe { std::slice::from_raw_parts_mut(address.as_host(), len) });
+        let work = move || work(unsafe { std::slice::from_raw_parts_mut(address.as_host(), len) });
         let Some(capture) = self.capture() else {
             let _submission = self.submit(buffer.access())?;
-            return self
-                .queue()
-                .add_callback(move |outcome| outcome.into_iter().for_each(|()| work()));
+            let call = Fallible::new();
+            self.timeline().depend_on([call.clone()]);
+            let theirs = call.clone();
+            let queued = self.queue().add_callback(move |outcome| {
+                if outcome.is_ok() {
+                    run_noting_panic(Some(&theirs), work);
+                }
+            });
+            return queued.inspect_err(|_| call.succeed());
         };
         capture.admit_outer_node("work on the host")?;
-        // Replays never overlap, so nobody waits for this.
-        let work = Mutex::new(work);
-        let call = move || work.lock().unwrap_or_else(PoisonError::into_inner)();
-        let function = Arc::new(HostFunction::new(self.driver(), call));
+        let node = Arc::new(HostNode::new(self.driver(), work));
         let submission = self.submit(buffer.access())?;
         // SAFETY: the graph keeps the function until its last replay has finished.
-        unsafe { submission.raw().launch_host_function(&function)? };
-        Nodes::of(capture).lock().host_functions.push(function);
+        unsafe { submission.raw().launch_host_function(&node.function)? };
+        Nodes::of(capture).lock().host_nodes.push(node);
         Ok(())
     }
+}
+
+/// Host work in a graph.
+pub(super) struct HostNode {
+    function: HostFunction,
+    /// One for each call that replays have queued, oldest first. Replays never overlap.
+    calls: Arc<Mutex<VecDeque<Arc<Fallible>>>>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl HostNode {
+    fn new(driver: &Driver, work: impl FnMut() + Send + 'static) -> Self {
+        let calls = Arc::<Mutex<VecDeque<Arc<Fallible>>>>::default();
+        let (queued, work) = (calls.clone(), Mutex::new(work));
+        let function = HostFunction::new(driver, move || {
+            // There is none for a launch through the raw handle.
+            let call = lock(&queued).pop_front();
+            run_noting_panic(call.as_deref(), &mut *lock(&work));
+        });
+        Self { function, calls }
+    }
+
+    /// Call before each replay.
+    pub(super) fn expect_call(&self, stream: &Stream) {
+        let call = Fallible::new();
+        stream.timeline().depend_on([call.clone()]);
+        lock(&self.calls).push_back(call);
+        self.function.expect_call();
+    }
+
+    /// Undoes [`HostNode::expect_call`], after a replay that failed.
+    pub(super) fn cancel_call(&self) {
+        if let Some(call) = lock(&self.calls).pop_back() {
+            call.succeed();
+        }
+        self.function.cancel_call();
+    }
+}
+
+fn run_noting_panic(call: Option<&Fallible>, work: impl FnOnce()) {
+    let outcome = catch_unwind(AssertUnwindSafe(work));
+    let Some(call) = call else { return };
+    let Err(payload) = &outcome else { return call.succeed() };
+    let text = payload.downcast_ref::<String>().map(String::as_str);
+    let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
+    call.fail(|| {
+        format!(
+            "work on the host panicked ({text}); its buffer may be half written, so write that again, \
+             and repeat the work that used it"
+        )
+    });
 }
 
 fn host_address<T: Pod>(buffer: &ViewMut<'_, T>) -> Result<DevicePtr> {

@@ -128,6 +128,7 @@ impl Graph {
             let module = kernel.module().loaded();
             resources.kept.entry(Arc::as_ptr(module).addr()).or_insert_with(|| module.clone());
             holdings.into_iter().for_each(|holdings| recorded.resources.change_to(holdings));
+            recorded.resources.get().replays.set_launch(node.number, accesses);
             *is_changed = true;
             Ok(())
         })
@@ -139,6 +140,7 @@ impl Graph {
         let (_, raw, _) = find(&recorded.shape, node)?;
         // SAFETY: a graph with launch nodes keeps the source that it was instantiated from.
         unsafe { exec.set_enabled(raw, is_enabled)? };
+        recorded.resources.get().replays.set_enabled(node.number, is_enabled);
         *is_changed = true;
         Ok(())
     }

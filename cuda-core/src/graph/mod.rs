@@ -20,6 +20,7 @@ pub use memory::GraphMemory;
 
 use crate::base::{Error, ErrorKind, Result, close};
 use crate::context::Guarded;
+use crate::ops::Offer;
 use crate::runtime::{Device, Stream};
 
 /// Recorded work, which keeps alive every buffer, module and host source that it uses.
@@ -45,6 +46,8 @@ use crate::runtime::{Device, Stream};
 /// ```
 #[derive(Debug)]
 pub struct Graph {
+    /// Dropped first, since the last replay may be waiting for a signal that only another could give.
+    offers: Vec<Offer>,
     executable: Guarded<Executable>,
     options: GraphBuilder,
 }
@@ -89,8 +92,11 @@ impl Graph {
     /// # Errors
     /// [`ErrorKind::NotSupported`] if either graph has a conditional node or a [`LaunchNode`].
     pub fn update(&mut self, record: impl FnOnce(&Stream) -> Result<()>) -> Result<()> {
-        let (recorded, ()) = self.options.record(record)?;
-        self.executable.update(recorded)
+        let (mut recorded, ()) = self.options.record(record)?;
+        let offers = std::mem::take(&mut recorded.offers);
+        self.executable.update(recorded)?;
+        self.offers = offers;
+        Ok(())
     }
 
     /// The raw executable graph, valid while `self` is. Buffers know nothing of launches through it.

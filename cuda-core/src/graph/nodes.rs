@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use cuda_driver::{GraphNode, HostFunction};
+use cuda_driver::GraphNode;
 use rustc_hash::FxHashMap;
 
-use super::conditional::Step;
+use super::conditional::{ConditionalOrder, Step};
+use super::host_work::HostNode;
 use crate::base::{Error, ErrorKind, Mutex, Rank, Result};
 use crate::ops::Grid;
 use crate::runtime::{Capture, Stream};
@@ -14,9 +15,10 @@ use crate::runtime::{Capture, Stream};
 pub(super) struct Nodes {
     /// The launches that can be changed, by number.
     pub(super) launches: FxHashMap<usize, (GraphNode, Grid)>,
-    /// One for each node that calls it.
-    pub(super) host_functions: Vec<Arc<HostFunction>>,
+    /// A child that is embedded twice has its own here twice.
+    pub(super) host_nodes: Vec<Arc<HostNode>>,
     pub(super) has_conditionals: bool,
+    pub(super) conditional_order: ConditionalOrder,
     /// In a body, all that came before the driver's present capture of it.
     pub(super) steps: Vec<Step>,
     /// In the outermost capture, the streams of its bodies, whose heaps hold their temporaries.

@@ -3,19 +3,21 @@
 use std::fmt;
 use std::sync::Arc;
 
-use cuda_driver::{GraphNode, HostFunction};
+use cuda_driver::GraphNode;
 use rustc_hash::FxHashMap;
 
+use super::host_work::HostNode;
 use crate::base::Result;
 use crate::context::{Gpu, Teardown, Ticket};
 use crate::memory::{Holdings, Replays};
-use crate::ops::Grid;
+use crate::ops::{FlagUse, Grid, Offer};
 use crate::runtime::{Device, Kept, Stream};
 
 /// What a graph's replays need alive.
 pub(super) struct Resources {
     pub(super) replays: Replays,
-    pub(super) host_functions: Vec<Arc<HostFunction>>,
+    pub(super) host_nodes: Vec<Arc<HostNode>>,
+    pub(super) flags: Vec<FlagUse>,
     pub(super) kept: Kept,
 }
 
@@ -35,6 +37,8 @@ pub(super) struct Shape {
 /// The driver's graph and its resources.
 pub(super) struct Recorded {
     graph: cuda_driver::Graph,
+    /// Taken by the `Graph`.
+    pub(super) offers: Vec<Offer>,
     pub(super) resources: InUse,
     pub(super) shape: Shape,
 }
@@ -52,9 +56,11 @@ impl Recorded {
         graph: cuda_driver::Graph,
         shape: Shape,
         resources: Resources,
+        offers: Vec<Offer>,
     ) -> Self {
         Self {
             graph,
+            offers,
             resources: InUse { resources: Some(resources), device: device.clone() },
             shape,
         }
@@ -77,9 +83,9 @@ impl InUse {
 
     /// Goes on with other holdings. The old ones are let go once the replays so far have finished.
     pub(super) fn change_to(&mut self, holdings: Holdings) {
-        let (replays, (host_functions, kept)) =
+        let (replays, (host_nodes, flags, kept)) =
             (self.get().replays.change_to(holdings), Default::default());
-        let resources = Some(Resources { replays, host_functions, kept });
+        let resources = Some(Resources { replays, host_nodes, flags, kept });
         let shared = self.device.gpu().shared();
         shared.postpone(Self { resources, device: self.device.clone() });
         shared.run_deferred();

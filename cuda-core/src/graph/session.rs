@@ -9,7 +9,7 @@ use super::resources::{Recorded, Resources, Shape};
 use crate::alloc::{GraphShare, Temporaries};
 use crate::base::{Error, ErrorKind, Result};
 use crate::context::{Guarded, Label};
-use crate::memory::{Captured, Holdings, Replays};
+use crate::memory::{Captured, Holdings, Replays, UseLog};
 use crate::runtime::{Capture, Stream};
 
 /// Ends the driver's capture however the closure leaves.
@@ -24,6 +24,7 @@ struct Session {
 pub(super) struct Body {
     pub(super) steps: Vec<Step>,
     pub(super) holdings: Holdings,
+    pub(super) log: UseLog,
 }
 
 /// Records what `work` queues on the stream that it is given. That is in the partition of `outside`.
@@ -84,7 +85,7 @@ impl Session {
 
     fn end(&mut self) -> Result<Guarded<Recorded>> {
         let ((mut streams, joined, graph), capture) = (self.stop(), &self.capture);
-        let Nodes { launches, host_functions, has_conditionals, body_streams, .. } =
+        let Nodes { launches, host_nodes, has_conditionals, body_streams, .. } =
             Nodes::take(capture);
         streams.extend(body_streams);
         capture.mark_ended(&streams);
@@ -101,8 +102,10 @@ impl Session {
             captured.release_temporaries();
         }
         let (problem, gpu) = (captured.problem().or(broken_rule), self.root.gpu());
-        let replays = Replays::new(gpu.shared(), captured.finish());
-        let resources = Resources { replays, host_functions, kept: capture.take_kept() };
+        let (holdings, log) = captured.finish();
+        let replays = Replays::new(gpu.shared(), holdings, log);
+        let (flags, offers) = capture.flags.take();
+        let resources = Resources { replays, host_nodes, flags, kept: capture.take_kept() };
         let shape = Shape {
             outside: (!launches.is_empty()).then(|| capture.outside().clone()),
             launches,
@@ -111,7 +114,8 @@ impl Session {
             outer_node: capture.outer_node(),
         };
         let device = self.root.device();
-        let recorded = graph.map(|graph| gpu.guard(Recorded::new(device, graph, shape, resources)));
+        let recorded =
+            graph.map(|graph| gpu.guard(Recorded::new(device, graph, shape, resources, offers)));
         refuse(problem).and(joined).and(recorded)
     }
 
@@ -123,10 +127,10 @@ impl Session {
         let escape =
             "a temporary of a conditional node's body must be dropped before the body ends";
         let problem = captured.problem().or(captured.has_temporaries().then_some(escape));
-        let (mut steps, holdings) = (Nodes::take(capture).steps, captured.finish());
+        let (mut steps, (holdings, log)) = (Nodes::take(capture).steps, captured.finish());
         outermost.keep_all(&capture.take_kept());
         steps.push(Step::Work(refuse(problem).and(joined).and(graph)?));
-        Ok(Body { steps, holdings })
+        Ok(Body { steps, holdings, log })
     }
 }
 

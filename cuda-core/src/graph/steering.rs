@@ -11,9 +11,10 @@ use cuda_driver::{
 
 use super::conditional::{Node, Step};
 use super::exec::frontier;
+use super::nodes::Nodes;
 use crate::base::Result;
 use crate::context::{Guarded, Need, Teardown};
-use crate::runtime::Stream;
+use crate::runtime::{Capture, Stream};
 
 /// Sets a condition to the value of `word`. With `turns`, it counts there, and ends a loop at `most`.
 const SETTER: &CStr = c"
@@ -81,14 +82,20 @@ impl<'s> Steering<'s> {
 
     /// Adds `node` after the stream's work so far. The caller is editing the capture, which holds all
     /// that the node uses.
-    pub(super) fn attach(&self, node: Node) -> Result<()> {
+    pub(super) fn attach(&self, capture: &Capture, node: Node) -> Result<()> {
         let (gpu, green) = (self.stream.gpu(), self.stream.queue().green());
+        let has_loop = node.has_loop();
+        let mut after = Nodes::of(capture).lock().conditional_order.before(has_loop);
         // SAFETY: the capture is being edited, keeps its partition, and outlives these handles.
         unsafe {
             let context = gpu.context_of(green)?;
             let (graph, last) = frontier(self.stream)?;
             let mut graph = Graph::borrow_raw(&context, graph.as_raw());
-            let node = self.add(&mut graph, &last, node)?;
+            // The driver refuses an edge that is given twice.
+            after.retain(|node| !last.contains(node));
+            after.extend(last);
+            let node = self.add(&mut graph, &after, node)?;
+            Nodes::of(capture).lock().conditional_order.add(node, has_loop);
             Ok(self.stream.queue().raw().continue_capture_after(node)?)
         }
     }

@@ -46,15 +46,16 @@ impl<T: Pod> Buffer<T> {
     /// Makes the buffer read-only for good. Its writes need only have been queued.
     ///
     /// # Errors
-    /// [`ErrorKind::InUse`](crate::ErrorKind::InUse) while a graph that writes it exists. The buffer
-    /// comes back with the error.
+    /// [`ErrorKind::InUse`](crate::ErrorKind::InUse) while a graph that writes it exists, and
+    /// [`ErrorKind::Discarded`](crate::ErrorKind::Discarded) if some of it is lost. The buffer comes
+    /// back with the error.
     pub fn freeze(self) -> Result<Frozen<T>, Rejected<Box<Self>>> {
-        let allocation = &self.allocation;
-        if let Err(error) = allocation.undo_discard().and_then(|()| allocation.resource().freeze())
-        {
+        let (allocation, bytes) = (&self.allocation, self.view().byte_len());
+        let frozen = allocation.undo_discard().and_then(|()| allocation.resource().freeze(bytes));
+        if let Err(error) = frozen {
             return Err(Rejected { error, value: Box::new(self) });
         }
-        let (address, len, bytes) = (allocation.start(), self.len, self.view().byte_len());
+        let (address, len) = (allocation.start(), self.len);
         let _span = allocation.origin().device().staging().frozen().add(address, bytes);
         let memory = Arc::new(Shared { _span, allocation: self.allocation });
         Ok(Frozen { memory, address, len, element: PhantomData })

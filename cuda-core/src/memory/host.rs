@@ -29,8 +29,8 @@ impl<T: Pod> Buffer<T> {
 
     /// Like [`Buffer::host_slice`], once the GPU has finished reading too.
     ///
-    /// A graph that reads the buffer may be replayed once the slice is gone. A replay while it is
-    /// still held races with it: to have that refused, use [`Buffer::with_host_slice`].
+    /// # Errors
+    /// Also [`ErrorKind::InUse`] while any graph holds the buffer: use [`Buffer::with_host_slice`].
     pub fn host_slice_mut(&mut self) -> Result<&mut [T]> {
         let elements = self.host_pointer()?;
         if self.allocation.size() > 0 {
@@ -92,7 +92,7 @@ impl Allocation {
             return Ok(());
         }
         let home = resource.home();
-        let submission = home.submit([Access { resource, usage: Use::Read }])?;
+        let submission = home.outside_capture(|_| home.submit([Access::whole(self, Use::Read)]))?;
         // SAFETY: only managed memory is discarded, and the read is declared.
         unsafe { submission.raw().prefetch(self.start(), self.size(), Location::Host)? };
         drop(submission);

@@ -21,7 +21,10 @@ pub(crate) use devices::Devices;
 pub(crate) use free::{FreeWhen, Freed, Owner};
 pub use frozen::Frozen;
 pub(crate) use observer::{AllocationObserver, Liveness, Observer, Request};
-pub(crate) use order::{Access, Bar, Captured, Holdings, Loan, OpenBody, Replays, Token, Use};
+pub(crate) use order::{
+    Access, Bar, Captured, Holdings, Loan, OpenBody, Replays, Resource, Runs, Token, Use, UseLog,
+    note_discard,
+};
 pub(crate) use order::{Engine, PeerUse};
 pub(crate) use owners::Leases;
 pub use resource::MemoryResource;

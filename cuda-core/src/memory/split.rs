@@ -83,7 +83,7 @@ impl<T: Pod> Buffer<T> {
 
     fn into_parts(self, lens: Vec<usize>) -> Vec<Self> {
         let allocation = self.allocation;
-        let (home, kind, mut address) =
+        let (home, kind, start) =
             (allocation.resource().home(), allocation.kind(), allocation.start());
         // Parts of a part go back to the first whole, so that no chain of owners grows.
         let (whole, part) = match allocation.owner::<Whole>() {
@@ -92,14 +92,16 @@ impl<T: Pod> Buffer<T> {
             }
             _ => (Arc::new(Whole(allocation)), None),
         };
+        let mut offset = 0;
         let cut = |len: usize| {
-            let extent = Extent { address, bytes: len * size_of::<T>(), kind };
-            address = address.byte_add(extent.bytes);
+            let bytes = offset..offset + len * size_of::<T>();
+            let extent = Extent { address: start.byte_add(offset), bytes: bytes.len(), kind };
+            offset = bytes.end;
             // SAFETY: the parts lie apart in memory that the owner keeps, and nothing else can use
             // that. Each is ordered after the earlier uses before it is handed out.
             let allocation =
                 unsafe { Allocation::owned(&home, extent, Readiness::Idle, whole.clone()) };
-            allocation.resource().inherit(part.as_ref().unwrap_or(&whole.0).resource());
+            allocation.resource().inherit(part.as_ref().unwrap_or(&whole.0).resource(), bytes);
             Self::from_allocation(allocation, len).expect("a part holds whole elements")
         };
         lens.into_iter().map(cut).collect()

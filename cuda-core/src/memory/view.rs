@@ -7,7 +7,7 @@ use cuda_driver::DevicePtr;
 
 use super::{Access, Allocation, Buffer, Use};
 use crate::base::{Error, MemoryKind, Result};
-use crate::runtime::{Capture, Stream};
+use crate::runtime::Stream;
 
 /// Part of a buffer, borrowed for reading. Operations take `&buffer` wherever they take a view.
 ///
@@ -138,8 +138,8 @@ impl<'a, T: Pod> View<'a, T> {
     /// The read to declare. There is none if the buffer has no memory.
     #[inline]
     pub(crate) fn access(&self) -> Option<Access<'a>> {
-        let resource = self.allocation.resource();
-        (self.allocation.size() > 0).then_some(Access { resource, usage: Use::Read })
+        let access = Access::read(self.allocation, self.address, self.byte_len());
+        (self.allocation.size() > 0).then_some(access)
     }
 }
 
@@ -236,14 +236,12 @@ impl Stream {
     /// A replay is a use, and so is a sleep: keep other threads from those until the work is queued.
     pub fn acquire<'a, T: Pod>(&self, source: impl Into<View<'a, T>>) -> Result<DevicePtr> {
         let source = source.into();
-        Capture::check_lender(self);
         self.acquire_access(source.access()).map(|()| source.start())
     }
 
     /// Like [`Stream::acquire`], for work that writes.
     pub fn acquire_mut<'a, T: Pod>(&self, target: impl Into<ViewMut<'a, T>>) -> Result<DevicePtr> {
         let target = target.into();
-        Capture::check_lender(self);
         self.acquire_access(target.access()).map(|()| target.start())
     }
 }

@@ -11,6 +11,7 @@ mod transfer;
 pub use compile::{CompileCache, CompileCacheStats};
 pub use compile::{CompileError, Compiled, Compiler, Linker, Program, Target};
 pub use flag::Flag;
+pub(crate) use flag::{CapturedFlags, FlagUse, Offer};
 pub use kernel::{
     ArgumentList, Grid, Indirect, Kernel, KernelArgument, KernelArguments, Module, TensorArgument,
     TensorElement, TensorMap, TensorMapBuilder,

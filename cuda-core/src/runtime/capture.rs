@@ -1,26 +1,20 @@
 //! The streams of one capture.
 
 use std::any::Any;
-use std::cell::{Cell, RefCell};
 use std::fmt;
-use std::sync::{Arc, Once, OnceLock};
+use std::sync::{Arc, OnceLock};
 
 use cuda_driver::StreamPriority;
 use rustc_hash::FxHashMap;
 
 use super::Stream;
 use super::captured_events::CapturedEvents;
-use crate::base::{Backoff, Error, ErrorKind, Mutex, Rank, Result, Slot, ThreadKey, warn};
+use crate::base::{Backoff, Error, ErrorKind, Mutex, Rank, Result, Slot, ThreadKey};
 use crate::context::{CaptureFlag, Gate, Pass, Role};
+use crate::ops::CapturedFlags;
 
 /// What a graph keeps alive without ordering it, such as a module. It is by address.
 pub(crate) type Kept = FxHashMap<usize, Arc<dyn Any + Send + Sync>>;
-
-thread_local! {
-    static IS_IN_CLOSURE: Cell<bool> = const { Cell::new(false) };
-    /// The capture of the innermost closure.
-    static INNERMOST: RefCell<Option<Arc<Capture>>> = const { RefCell::new(None) };
-}
 
 /// Shared by the streams of one capture. They may outlive it, and then refuse all work.
 pub(crate) struct Capture {
@@ -40,6 +34,7 @@ pub(crate) struct Capture {
     forks: Mutex<Vec<Stream>>,
     kept: Mutex<Kept>,
     pub(crate) events: CapturedEvents,
+    pub(crate) flags: CapturedFlags,
     /// What its operations have used.
     pub(crate) used: Slot,
     /// Where its temporaries come from.
@@ -81,6 +76,7 @@ impl Capture {
             forks: Mutex::new(Rank::Capture, Vec::new()),
             kept: Mutex::new(Rank::Capture, Kept::default()),
             events: CapturedEvents::default(),
+            flags: CapturedFlags::default(),
             used: Slot::default(),
             temporaries: Slot::default(),
         })
@@ -111,37 +107,6 @@ impl Capture {
 
     pub(crate) fn outer_node(&self) -> Option<&'static str> {
         self.outer_node.get().copied()
-    }
-
-    /// Runs the user's closure, which records.
-    pub(crate) fn run_closure<R>(self: &Arc<Self>, closure: impl FnOnce() -> R) -> R {
-        struct Restore(Option<Arc<Capture>>);
-        impl Drop for Restore {
-            fn drop(&mut self) {
-                IS_IN_CLOSURE.set(self.0.is_some());
-                INNERMOST.replace(self.0.take());
-            }
-        }
-        IS_IN_CLOSURE.set(true);
-        let _restore = Restore(INNERMOST.replace(Some(self.clone())));
-        closure()
-    }
-
-    /// Call when `stream` gives an address to another library.
-    #[inline]
-    pub(crate) fn check_lender(stream: &Stream) {
-        static WARNED: Once = Once::new();
-        if IS_IN_CLOSURE.get() && stream.capture().is_none() {
-            let mut is_first = false;
-            WARNED.call_once(|| is_first = true);
-            if is_first {
-                warn(
-                    "inside a capture's closure, a buffer was lent on a stream that is not \
-                     capturing. That work runs now, once, and is missing from every replay. To \
-                     record it, use the closure's stream",
-                );
-            }
-        }
     }
 
     /// Keeps something for as long as the graph exists.
@@ -178,18 +143,6 @@ impl Capture {
             drop(pass);
             backoff.pause();
         }
-    }
-
-    /// Like [`Capture::enter`], for what the user asks for.
-    pub(crate) fn begin_operation(&self) -> Result<Pass> {
-        let is_around = |inner: &Arc<Self>| inner.ancestors().any(|it| std::ptr::eq(&**it, self));
-        if IS_IN_CLOSURE.get() && INNERMOST.with_borrow(|it| it.as_ref().is_some_and(is_around)) {
-            return Err(Error::of(
-                ErrorKind::Capture,
-                "inside the body of a conditional node, use the stream that its closure is given",
-            ));
-        }
-        self.enter()
     }
 
     /// Waits until no other thread is in an operation, and holds new ones back.

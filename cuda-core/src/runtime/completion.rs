@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
 use super::{Event, Stream};
-use crate::base::{Error, Mutex, Rank, Result};
+use crate::base::{Epoch, Error, Mutex, Rank, Result};
 
 /// A future that is ready once some GPU work has finished.
 ///
@@ -32,6 +32,8 @@ pub struct Completion {
     progress: Arc<Mutex<Outcome>>,
     /// Keeps the context, and so the callback, alive.
     stream: Stream,
+    /// That of the work that it stands for.
+    epoch: Epoch,
 }
 
 static_assertions::assert_impl_all!(Completion: Send, Sync, Unpin);
@@ -53,7 +55,14 @@ impl Stream {
     /// # Errors
     /// [`ErrorKind::Capture`](crate::ErrorKind::Capture) in a capture.
     pub fn add_callback(&self, callback: impl FnOnce(Result<()>) + Send + 'static) -> Result<()> {
-        self.queue().add_callback(|outcome| callback(outcome.map_err(Error::from)))
+        self.check_suits_closure()?;
+        self.driver().check_process()?;
+        // The stream's next wait reports a failure too, since a callback may ignore it.
+        let dependencies = self.timeline().ticket().dependencies();
+        self.queue().add_callback(move |outcome| {
+            let outcome = outcome.map_err(Error::from);
+            callback(outcome.and_then(|()| dependencies.iter().try_for_each(|work| work.check())));
+        })
     }
 
     /// A future for the work queued so far.
@@ -63,7 +72,7 @@ impl Stream {
 
     fn completion_after(&self, on_success: impl FnOnce() + Send + 'static) -> Result<Completion> {
         let progress = Arc::new(Mutex::new(Rank::Completion, Outcome::default()));
-        let shared = Arc::downgrade(&progress);
+        let (shared, epoch) = (Arc::downgrade(&progress), self.timeline().now());
         self.queue().add_callback(move |outcome| {
             outcome.is_ok().then(on_success);
             let waker = shared.upgrade().and_then(|progress| {
@@ -75,7 +84,7 @@ impl Stream {
                 waker.wake();
             }
         })?;
-        Ok(Completion { progress, stream: self.clone() })
+        Ok(Completion { progress, stream: self.clone(), epoch })
     }
 }
 
@@ -100,7 +109,8 @@ impl Future for Completion {
                 // Destroys the dropped pools that only the callback kept, which it could not do.
                 self.stream.driver().keeping_pools(|| ());
                 self.stream.gpu().shared().run_deferred();
-                Poll::Ready(Ok(outcome?))
+                outcome?;
+                Poll::Ready(self.stream.timeline().report_failure(self.epoch))
             }
             None => {
                 let stale = progress.waker.replace(waker);

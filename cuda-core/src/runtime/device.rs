@@ -136,9 +136,10 @@ impl Device {
     ///
     /// # Errors
     /// [`ErrorKind::Capture`] while a capture is open, which the wait would ruin.
+    /// [`ErrorKind::Aborted`] once for each piece of work that was, unless a stream has reported it.
     pub fn synchronize(&self) -> Result<()> {
         if self.gpu().synchronize()? {
-            return Ok(());
+            return self.gpu().report_failures();
         }
         Err(Error::of(ErrorKind::Capture, "a device cannot be synchronised during a capture"))
     }

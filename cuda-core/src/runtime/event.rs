@@ -10,7 +10,7 @@ use cuda_driver::EventFlags;
 use super::captured_events::SharedEvent;
 use super::{Capture, Device, Stream};
 use crate::base::{Epoch, Error, ErrorKind, Result, close};
-use crate::context::{Need, Teardown, Timeline};
+use crate::context::{Fallible, Need, Teardown, Ticket, Timeline};
 
 /// A marker in a stream, to wait for or to time. It counts as finished until it is recorded.
 ///
@@ -37,6 +37,8 @@ pub struct Event {
     capture: Option<Arc<Capture>>,
     /// The work that it marks, so that a wait for it shows how far that stream has got.
     marked: Option<(Weak<Timeline>, Epoch)>,
+    /// What that work depends on that may fail.
+    dependencies: Vec<Arc<Fallible>>,
     /// Other code or a graph has its handle, and may record it anywhere.
     is_exposed: AtomicBool,
     device: Device,
@@ -73,6 +75,7 @@ impl Event {
             for_branches: None,
             capture: None,
             marked: None,
+            dependencies: Vec::new(),
             is_exposed: AtomicBool::new(flags.contains(EventFlags::INTERPROCESS)),
             device: device.clone(),
         }
@@ -111,6 +114,7 @@ impl Event {
             }
         }
         self.marked = Some((Arc::downgrade(stream.timeline()), epoch));
+        self.dependencies = Ticket::new(stream.timeline(), epoch).dependencies();
         self.capture = stream.capture().cloned();
         Ok(())
     }
@@ -128,19 +132,31 @@ impl Event {
     /// Whether the marked work has finished.
     pub fn is_finished(&self) -> Result<bool> {
         let event = self.runnable()?;
-        let (is_finished, note) =
-            (self.device.gpu().with_relaxed_capture(|| event.query())?, self.progress_note());
-        is_finished.then(note);
+        let is_finished = self.device.gpu().with_relaxed_capture(|| event.query())?;
+        if is_finished {
+            self.note_finished()?;
+        }
         Ok(is_finished)
     }
 
     /// Blocks until the marked work has finished.
     pub fn synchronize(&self) -> Result<()> {
         let event = self.runnable()?;
-        self.device
-            .gpu()
-            .with_relaxed_capture(|| event.synchronize())
-            .map(|()| self.progress_note()())
+        self.device.gpu().with_relaxed_capture(|| event.synchronize())?;
+        self.note_finished()
+    }
+
+    /// It fails, each time, if the marked work has.
+    fn note_finished(&self) -> Result<()> {
+        self.progress_note()();
+        let outcome = self.dependencies.iter().try_for_each(|work| work.check());
+        if outcome.is_err()
+            && let Some((timeline, epoch)) = &self.marked
+            && let Some(timeline) = timeline.upgrade()
+        {
+            timeline.report_failure(*epoch)?;
+        }
+        outcome
     }
 
     /// What to call once the work that it marks now has finished.
@@ -202,6 +218,9 @@ impl Stream {
             }
             (Some(_), _) => return Err(crosses_capture()),
         };
+        if !event.dependencies.is_empty() {
+            self.timeline().depend_on(event.dependencies.iter().cloned());
+        }
         Ok(self.queue().raw().wait_event(raw)?)
     }
 }

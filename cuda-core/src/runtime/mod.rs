@@ -1,6 +1,7 @@
 //! Devices, streams and events.
 
 mod capture;
+mod capture_closure;
 mod captured_events;
 mod completion;
 mod device;

@@ -96,6 +96,10 @@ impl Partition {
         self.green.sm_count()
     }
 
+    pub(crate) fn green(&self) -> &Arc<Green> {
+        &self.green
+    }
+
     /// The device that it is a part of.
     pub fn device(&self) -> &Device {
         &self.device

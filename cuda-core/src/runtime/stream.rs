@@ -10,8 +10,8 @@ use super::heaps::HeapTable;
 use super::{Capture, Device, StreamHeaps};
 use crate::base::{Error, ErrorKind, Result, close};
 use crate::context::{
-    Gpu, Green, InProgress, KeepsSpares, Pass, Progress, Queue, Role, SpareLock, SparesOpen,
-    StreamId, Timeline,
+    Generation, Gpu, Green, InProgress, KeepsSpares, Pass, Progress, Queue, Role, SpareLock,
+    SparesOpen, StreamId, Timeline,
 };
 
 /// A queue of GPU work. Clones are cheap, and equal.
@@ -207,14 +207,24 @@ impl Stream {
 
     /// Whether all queued work has finished.
     pub fn is_idle(&self) -> Result<bool> {
-        self.queue().is_idle()
+        let epoch = self.timeline().now();
+        let is_idle = self.queue().is_idle()?;
+        if is_idle {
+            self.timeline().report_failure(epoch)?;
+        }
+        Ok(is_idle)
     }
 
     /// Blocks until all queued work has finished.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Aborted`], once, if that work depended on host work that panicked, or on a flag
+    /// that was dropped. Any other wait or read on the stream may be the one to report that.
     pub fn synchronize(&self) -> Result<()> {
+        let epoch = self.timeline().now();
         self.queue().synchronize()?;
         self.gpu().shared().run_deferred();
-        Ok(())
+        self.timeline().report_failure(epoch)
     }
 
     /// Makes later work wait for what `other` has queued so far. The host does not wait.
@@ -281,6 +291,14 @@ impl Stream {
         Ok(self.timeline().activity().begin().map_or(Operation::Gated, Operation::Counted))
     }
 
+    /// Like [`Stream::begin`], for work that a graph would have to repeat.
+    #[inline(always)]
+    pub(crate) fn begin_work(&self) -> Result<Operation<'_>> {
+        let operation = self.begin()?;
+        self.check_suits_closure()?;
+        Ok(operation)
+    }
+
     /// This stream, or the one that runs work for its capture.
     pub(crate) fn outside(&self) -> &Stream {
         self.capture().map_or(self, |capture| capture.outside())
@@ -295,6 +313,12 @@ impl Stream {
     #[inline]
     pub(crate) fn timeline(&self) -> &Arc<Timeline> {
         self.state.heaps.timeline()
+    }
+
+    /// What a buffer remembers of the stream that may use it unchecked.
+    #[inline(always)]
+    pub(crate) fn generation(&self) -> Generation {
+        self.timeline().generation()
     }
 
     /// Whether an allocation on it needs nothing but its resource.

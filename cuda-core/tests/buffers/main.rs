@@ -3,6 +3,7 @@
 mod contexts;
 mod copies;
 mod devices;
+mod dropped_flags;
 mod errors;
 mod failures;
 mod flags;

@@ -68,7 +68,7 @@ fn the_host_cannot_hold_a_slice_that_a_replay_could_change(rig: Rig) -> Result<(
         kernels.add_pairs(capture, &input, &input, &mut output)
     })?;
     for value in 1..4 {
-        input.host_slice_mut()?.fill(value);
+        input.with_host_slice(|words| words.fill(value))?;
         graph.replay(&stream)?;
         assert_eq!(output.host_slice().unwrap_err().kind(), ErrorKind::InUse);
         output.with_host_slice(|sums| {

@@ -2,12 +2,14 @@
 
 mod capture;
 mod holding;
+mod host_slices;
 mod ordering;
 mod outside;
 mod pool;
 mod stand_ins;
 mod temporaries;
 mod waiting;
+mod wrong_stream;
 
 use cuda_core::{Result, Stream};
 use cuda_test_utils::Rig;

@@ -47,21 +47,23 @@ fn what_an_open_capture_has_written_cannot_be_used_directly(rig: Rig) -> Result<
     let mut graph = Graph::capture(stream.device(), |capture| {
         // Read first, so that the write is a change to what the capture holds.
         capture.copy(&output, &mut capture.alloc(LEN)?)?;
-        stream.fill(&mut output, 1)?;
+        capture.outside_capture(|_| stream.fill(&mut output, 1))?;
         capture.copy(&input, &mut output)?;
-        let refusals = [
-            stream.fill(&mut output, 1),
-            kernels.add_constant(&stream, &mut output, 1),
-            stream.download(&output).map(drop),
-            other.download(&output).map(drop),
-            other.acquire(&output).map(drop),
-            stream.upload_many([(&[0; LEN][..], &mut output)]),
-        ];
+        let refusals = capture.outside_capture(|_| {
+            [
+                stream.fill(&mut output, 1),
+                kernels.add_constant(&stream, &mut output, 1),
+                stream.download(&output).map(drop),
+                other.download(&output).map(drop),
+                other.acquire(&output).map(drop),
+                stream.upload_many([(&[0; LEN][..], &mut output)]),
+            ]
+        });
         for error in refusals.map(Result::unwrap_err) {
             assert_eq!(error.kind(), ErrorKind::Capture);
             assert!(error.to_string().contains("open capture has written"), "{error}");
         }
-        stream.fill(&mut input, 4)
+        capture.outside_capture(|_| stream.fill(&mut input, 4))
     })?;
     assert_eq!(other.download(&output)?, [1; LEN]);
     graph.replay(&stream)?;

@@ -112,3 +112,27 @@ fn a_child_that_cannot_be_copied_is_refused_with_the_reason(rig: Rig) -> Result<
     assert_eq!(stream.download(&sum)?, [3; LEN]);
     Ok(())
 }
+
+#[rstest]
+fn a_child_keeps_to_its_parents_partition(rig: Rig) -> Result<()> {
+    cuda_test_utils::require!(crate::has_cuda(&rig, 5), "needs CUDA 12.5");
+    let (stream, kernels) = set_up(&rig)?;
+    let (device, mut words) = (stream.device(), stream.zeros::<u32>(LEN)?);
+    let parts = device.partition(&[16, 16])?;
+    let within = |part: usize| Graph::builder(device).partition(&parts[part]);
+    let mut child = |options: cuda_core::GraphBuilder| {
+        options.capture(|it| kernels.add_constant(it, &mut words, 1))
+    };
+    let mut escaping = [child(Graph::builder(device))?, child(within(1))?];
+    let mut confined = child(within(0))?;
+    let mut parent = within(0).capture(|capture| {
+        for child in &mut escaping {
+            assert_refused(capture.embed(child), ErrorKind::InvalidArgument, "partition");
+        }
+        capture.embed(&mut confined)
+    })?;
+    parent.replay(&stream)?;
+    Graph::capture(device, |whole| whole.embed(&mut confined))?.replay(&stream)?;
+    assert_eq!(stream.download(&words)?, [2; LEN]);
+    Ok(())
+}

@@ -70,7 +70,7 @@ fn a_graph_runs_it_at_each_replay_and_then_lets_it_go(rig: Rig) -> Result<()> {
 }
 
 #[rstest]
-fn a_panic_stays_inside_and_driver_calls_are_refused(rig: Rig) -> Result<()> {
+fn a_panic_spares_later_replays_and_driver_calls_are_refused(rig: Rig) -> Result<()> {
     let (stream, _) = set_up(&rig)?;
     let (mut staged, inside, (tell, outcomes)) =
         (pinned(&stream)?, stream.clone(), mpsc::channel());
@@ -82,6 +82,7 @@ fn a_panic_stays_inside_and_driver_calls_are_refused(rig: Rig) -> Result<()> {
         })
     })?;
     (0..2).try_for_each(|_| graph.replay(&stream))?;
+    assert_refused(stream.synchronize(), ErrorKind::Aborted, "my own");
     assert_eq!(staged.with_host_slice(|words| words[0])?, 2);
     assert_eq!(Vec::from_iter(outcomes.try_iter()), [true, true]);
     Ok(())

@@ -2,9 +2,13 @@
 
 mod children;
 mod conditionals;
+mod device_waits;
 mod failures;
 mod host_work;
 mod launch_nodes;
+mod loops;
+mod model;
+mod panics;
 mod partitions;
 mod scheduling;
 mod tensor_maps;

@@ -3,9 +3,7 @@
 use std::cell::RefCell;
 use std::fmt::Debug;
 
-use cuda_core::{
-    Arena, Graph, MIB, MemoryResource, PagePool, Result, SleepContents, VirtualBuffer,
-};
+use cuda_core::{Arena, MIB, MemoryResource, PagePool, Result, SleepContents, VirtualBuffer};
 use cuda_test_utils::sim::Machine;
 use cuda_test_utils::{Latch, Rig, isolated, stream};
 use tracing::field::Field;
@@ -105,25 +103,5 @@ fn taking_back_idle_memory_has_a_span() {
         let pages = PagePool::builder(&rig.device()).cap(128 * MIB).build()?;
         pages.prefill(80 * MIB)?;
         rig.device().new_stream()?.alloc::<u8>(80 * MIB).map(|_| assert_heard("reclaim"))
-    });
-}
-
-#[test]
-fn lending_outside_the_capture_from_inside_its_closure_works_and_warns_once() {
-    listening(|| {
-        let stream = stream();
-        let buffer = stream.zeros::<u8>(8)?;
-        let warnings = || HEARD.take().iter().filter(|line| line.starts_with("WARN")).count();
-        stream.acquire(&buffer)?;
-        Graph::capture(stream.device(), |capture| capture.acquire(&buffer).map(drop))?;
-        stream.acquire(&buffer)?;
-        assert_eq!(warnings(), 0);
-        for expected in [1, 0] {
-            Graph::capture(stream.device(), |_| {
-                stream.acquire(&buffer).map(|address| assert_eq!(address, buffer.address()))
-            })?;
-            assert_eq!(warnings(), expected);
-        }
-        Ok(())
     });
 }

@@ -170,14 +170,14 @@ fn a_replay_that_overlaps_with_host_slice_is_ordered_against_it_or_refused(
 }
 
 #[test]
-fn each_replay_reads_what_host_slice_mut_wrote_before_it() -> Result<()> {
+fn each_replay_reads_what_the_host_wrote_before_it() -> Result<()> {
     let server = Server::start()?;
     let streams = server.streams::<2>();
     let mut pinned = filled(&PlainPinned::new(), &streams[0], LEN, OLD)?;
     let (mut graph, copy) = copier(&streams[0], &pinned)?;
     for step in 0..8 {
         let stream = &streams[step as usize / 2 % 2];
-        pinned.host_slice_mut()?.fill(step);
+        pinned.with_host_slice(|words| words.fill(step))?;
         graph.replay(stream)?;
         assert_eq!(sole_value(&stream.download(&copy)?), step);
     }
@@ -185,7 +185,7 @@ fn each_replay_reads_what_host_slice_mut_wrote_before_it() -> Result<()> {
 }
 
 #[test]
-fn host_slice_mut_waits_for_each_replay_that_reads_the_buffer() -> Result<()> {
+fn the_host_waits_for_each_replay_that_reads_the_buffer() -> Result<()> {
     let server = Server::start()?;
     let [home, replays] = server.streams();
     let mut pinned = PlainPinned::new().alloc::<u32>(&home, LEN)?;
@@ -194,7 +194,7 @@ fn host_slice_mut_waits_for_each_replay_that_reads_the_buffer() -> Result<()> {
     for step in 0..3 {
         let latch = Latch::hold(&replays);
         graph.replay(&replays)?;
-        latch.assert_blocks(|| pinned.host_slice_mut())?.fill(step + 1);
+        latch.assert_blocks(|| pinned.with_host_slice(|words| words.fill(step + 1)))?;
         assert_eq!(sole_value(&replays.download(&copy)?), step);
     }
     Ok(())

@@ -73,7 +73,6 @@ enum Call {
     DropVirtualBuffer,
     ShrinkVirtualBuffer,
     HostSliceAfterKernel,
-    HostSliceMutAfterReplay,
     WithHostSliceAfterReplay,
 }
 
@@ -124,15 +123,12 @@ impl Call {
                     Box::new(|| pinned.borrow().host_slice().map(|it| assert_eq!(it, [2; LEN]))),
                 )
             }
-            HostSliceMutAfterReplay | WithHostSliceAfterReplay => {
+            WithHostSliceAfterReplay => {
                 let mut pinned = pinned()?;
                 let mut graph = Graph::capture(device, |inside| inside.copy(&pinned, &mut output))?;
                 graph.upload(stream)?;
-                pinned.host_slice_mut()?;
-                let call = || match self {
-                    HostSliceMutAfterReplay => pinned.host_slice_mut().map(|words| words.fill(2)),
-                    _ => pinned.with_host_slice(|words| words.fill(2)),
-                };
+                pinned.with_host_slice(|_| ())?;
+                let call = || pinned.with_host_slice(|words| words.fill(2));
                 test(Box::new(|| graph.replay(stream)), Box::new(call))
             }
         }
@@ -155,7 +151,6 @@ fn a_call_whose_work_was_seen_to_finish_does_not_wait_for_later_work(
         DropVirtualBuffer,
         ShrinkVirtualBuffer,
         HostSliceAfterKernel,
-        HostSliceMutAfterReplay,
         WithHostSliceAfterReplay
     )]
     call: Call,
@@ -189,7 +184,6 @@ fn a_call_waits_for_work_that_was_queued_after_the_last_wait(
         DropVirtualBuffer,
         ShrinkVirtualBuffer,
         HostSliceAfterKernel,
-        HostSliceMutAfterReplay,
         WithHostSliceAfterReplay
     )]
     call: Call,

@@ -167,7 +167,7 @@ fn a_capture_keeps_an_upload_and_refuses_a_download() -> Result<()> {
     let mut graph = Graph::capture(stream.device(), |capturing| {
         capturing.upload_into(&[4, 5, 6], &mut buffer)?;
         assert_eq!(capturing.download(&buffer).unwrap_err().kind(), ErrorKind::Capture);
-        assert_eq!(stream.download(&stream.upload(&[7u8])?)?, [7]);
+        assert_eq!(capturing.outside_capture(|now| now.download(&now.upload(&[7u8])?))?, [7]);
         Ok(())
     })?;
     graph.replay(&stream)?;

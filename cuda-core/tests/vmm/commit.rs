@@ -90,10 +90,12 @@ fn committed_chunks_keep_their_values_through_any_changes(
             }
         }
         for (chunk, expected) in model.iter_mut().enumerate() {
-            if expected.is_none() {
-                // Writing where nothing is committed must harm no other chunk.
-                *expected = fresh.contains(&chunk).then_some(value);
-                mark(&stream, &mut buffer, chunk, expected.unwrap_or(u8::MAX))?;
+            if expected.is_none() && fresh.contains(&chunk) {
+                assert_eq!(mark_of(&stream, &buffer, chunk), 0);
+                *expected = Some(value);
+                mark(&stream, &mut buffer, chunk, value)?;
+            } else if expected.is_none() {
+                refused(mark(&stream, &mut buffer, chunk, 1), ErrorKind::InvalidArgument, "commit");
             }
         }
         for (chunk, expected) in model.iter().enumerate() {
@@ -110,11 +112,11 @@ fn committed_chunks_keep_their_values_through_any_changes(
 fn a_graph_goes_on_replaying_while_pages_come_and_go(stream: Fixture<Stream>) -> Result<()> {
     let pages = PagePool::builder(stream.device()).cap(3 * CHUNK).build()?;
     let (mut cache, other) = (sparse(&stream, Some(&pages), 4 * CHUNK)?, stream.fork()?);
-    let mut graph = Graph::capture(stream.device(), |capture| {
-        (0..4).try_for_each(|chunk| mark(capture, &mut cache, chunk, chunk as u8 + 1))
-    })?;
-    graph.replay(&other)?;
-    for chunk in 0..3 {
+    let mut capture = |chunk: usize| {
+        Graph::capture(stream.device(), |it| mark(it, &mut cache, chunk, chunk as u8 + 1))
+    };
+    let graphs = [capture(0)?, capture(1)?, capture(2)?];
+    for (chunk, mut graph) in graphs.into_iter().enumerate() {
         cache.commit(chunk * CHUNK..(chunk + 2) * CHUNK)?;
         refused(cache.commit(..), ErrorKind::OutOfMemory, "page pool");
         graph.replay(&other)?;
@@ -124,7 +126,7 @@ fn a_graph_goes_on_replaying_while_pages_come_and_go(stream: Fixture<Stream>) ->
         graph.replay(&other)?;
         latch.assert_blocks(|| cache.decommit(..))?;
         assert_eq!(pages.usage()?.live, CHUNK);
-        graph.replay(&other)?;
+        refused(graph.replay(&other), ErrorKind::InvalidArgument, "not committed");
     }
     Ok(())
 }
@@ -134,7 +136,12 @@ fn replays_on_another_thread_never_meet_an_unmapped_chunk(stream: Fixture<Stream
     let (mut cache, other) = (sparse(&stream, None, 2 * CHUNK)?, stream.fork()?);
     let mut graph = Graph::capture(stream.device(), |capture| mark(capture, &mut cache, 1, 9))?;
     std::thread::scope(|scope| {
-        let replays = scope.spawn(|| (0..300).try_for_each(|_| graph.replay(&other)));
+        let replays = scope.spawn(|| {
+            (0..300).try_for_each(|_| match graph.replay(&other) {
+                Err(error) if error.to_string().contains("not committed") => Ok(()),
+                outcome => outcome,
+            })
+        });
         (0..30).try_for_each(|_| cache.decommit(..).and_then(|()| cache.commit(..)))?;
         replays.join().unwrap()
     })?;
@@ -161,7 +168,7 @@ fn a_failed_change_leaves_the_buffer_as_it_was(
         }
         if sweep.attempt(|| change(&mut buffer)).is_err() {
             assert_eq!((buffer.len(), buffer.mapped_bytes()), (5 * CHUNK, 4 * CHUNK));
-            mark(&stream, &mut buffer, 3, 0).unwrap();
+            assert!(mark(&stream, &mut buffer, 3, 0).is_err());
             assert_eq!([2, 4].map(|chunk| mark_of(&stream, &buffer, chunk)), [3, 5]);
             change(&mut buffer).unwrap();
         }
@@ -228,7 +235,7 @@ fn what_is_not_committed_is_not_saved_when_the_pool_sleeps(stream: Fixture<Strea
     }
     pages.sleep_to(&backup)?;
     pages.wake()?;
-    mark(&stream, &mut buffer, 7, 0)?;
+    refused(mark(&stream, &mut buffer, 7, 0), ErrorKind::InvalidArgument, "not committed");
     assert_eq!([1, 6].map(|chunk| mark_of(&stream, &buffer, chunk)), [1, 6]);
     Ok(())
 }

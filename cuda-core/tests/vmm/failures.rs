@@ -107,7 +107,11 @@ fn a_failed_wake_leaves_it_asleep_with_its_contents(
             buffer.wake().unwrap();
         }
         if contents == SleepContents::Discard {
-            assert_eq!(stream.download(buffer.slice(..8).unwrap()).unwrap(), [0; 8]);
+            refused(
+                stream.download(buffer.slice(..8).unwrap()),
+                cuda_core::ErrorKind::Discarded,
+                "lost",
+            );
             stamp(&stream, &mut buffer).unwrap();
         }
         assert_intact(&stream, &mut buffer);

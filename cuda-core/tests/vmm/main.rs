@@ -1,6 +1,7 @@
 //! Virtual buffers and the page pool.
 
 mod commit;
+mod discard;
 mod failures;
 mod fork;
 mod grants;
@@ -13,3 +14,5 @@ mod page_pool;
 mod pool_sleep;
 mod sleep;
 mod support;
+mod uncommitted;
+mod zeroing;

@@ -52,6 +52,9 @@ fn a_virtual_buffer_agrees_with_a_vec(#[values(1, 2, 3, 4)] seed: u64) -> Result
             7 => buffer.sleep(SleepContents::Save)?,
             8 => {
                 buffer.sleep(SleepContents::Discard)?;
+                buffer.wake()?;
+                assert_eq!(stream.download(&buffer).is_err(), len > 0, "step {step}");
+                stream.fill(&mut buffer, 0)?;
                 model = vec![0; len];
             }
             _ => blockers.push(block(stream, &buffer)?),

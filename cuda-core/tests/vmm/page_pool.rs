@@ -93,7 +93,7 @@ fn a_chunk_is_not_reused_before_the_work_on_it_is_done() -> Result<()> {
 }
 
 #[test]
-fn discarded_contents_wake_as_zeros_even_in_a_recycled_chunk() -> Result<()> {
+fn a_buffer_wakes_once_the_pool_has_a_chunk_for_it() -> Result<()> {
     let stream = stream();
     let pages = PagePool::builder(stream.device()).cap(CHUNK).build()?;
     let builder = Bytes::builder(&stream).page_pool(&pages);
@@ -105,7 +105,7 @@ fn discarded_contents_wake_as_zeros_even_in_a_recycled_chunk() -> Result<()> {
 
     drop(rival);
     buffer.wake()?;
-    assert_eq!(stream.download(&buffer)?, [0; 64]);
+    refused(stream.download(&buffer), ErrorKind::Discarded, "lost");
     Ok(())
 }
 

@@ -51,7 +51,7 @@ fn every_chunk_goes_back_to_the_device_and_every_use_is_barred(
 }
 
 #[rstest]
-fn discarded_contents_wake_as_zeros_and_a_dropped_buffer_takes_nothing(
+fn discarded_contents_are_lost_and_a_dropped_buffer_takes_nothing(
     stream: Fixture<Stream>,
 ) -> Result<()> {
     let (pages, [kept, dropped]) = set_up(&stream)?;
@@ -59,7 +59,7 @@ fn discarded_contents_wake_as_zeros_and_a_dropped_buffer_takes_nothing(
     dropped.close()?;
     pages.wake()?;
     assert_eq!(pages.usage()?.live, 2 * CHUNK);
-    assert!(stream.download(&kept)? == vec![0; LEN]);
+    refused(stream.download(&kept), ErrorKind::Discarded, "lost");
     pages.sleep(SleepContents::Save)
 }
 

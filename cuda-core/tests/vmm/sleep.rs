@@ -71,13 +71,14 @@ fn a_wake_with_too_little_memory_leaves_it_asleep_until_there_is_enough() -> Res
 }
 
 #[test]
-fn a_read_only_buffer_wakes_zeroed_and_still_read_only() -> Result<()> {
+fn a_read_only_buffer_wakes_still_read_only() -> Result<()> {
     let stream = stream();
     let mut buffer = Bytes::builder(&stream).access(Access::Read).build()?;
     buffer.grow(64)?;
-    buffer.sleep(SleepContents::Discard)?;
-    buffer.wake()?;
+    buffer.sleep(SleepContents::Save).and_then(|()| buffer.wake())?;
     assert_eq!(stream.download(&buffer)?, [0; 64]);
+    buffer.sleep(SleepContents::Discard).and_then(|()| buffer.wake())?;
+    refused(stream.download(&buffer), ErrorKind::Discarded, "lost");
     assert_eq!(granted(&stream, &buffer, stream.device().location()), Access::Read);
     refused(stream.fill(&mut buffer, 1), ErrorKind::InvalidArgument, "read-only");
     Ok(())

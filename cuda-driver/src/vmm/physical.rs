@@ -93,6 +93,15 @@ impl PhysicalProperties {
 }
 
 impl PhysicalMemory {
+    /// Tells a checking driver, such as the simulator, that no kernel may touch this memory. No call
+    /// of the real driver can say that without making such a kernel fault.
+    #[doc(hidden)]
+    pub fn annotate_as_placeholder(&self, is_placeholder: bool) {
+        if let Some(watcher) = self.handle.context().driver().placeholder_watcher() {
+            watcher(self.handle.raw().raw, is_placeholder);
+        }
+    }
+
     handle_methods!();
 
     /// Creates `bytes`, a multiple of the granularity.

@@ -183,6 +183,10 @@ impl Launch<'_> {
         }
     }
 
+    pub(crate) fn is_placeholder(&self, address: u64) -> bool {
+        self.state.is_placeholder(address)
+    }
+
     pub(crate) fn touch<T>(&mut self, address: u64, len: usize, mode: Mode) -> Vec<Piece> {
         if self.fault.is_some() {
             return Vec::new();

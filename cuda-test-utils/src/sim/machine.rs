@@ -68,6 +68,15 @@ impl Machine {
         self.api.clone()
     }
 
+    pub(crate) fn watch_placeholders_of(&self, driver: &cuda_driver::Driver) {
+        let shared = self.shared.clone();
+        driver.watch_placeholders(move |handle, is_placeholder| {
+            if let Some(physical) = lock(&shared.state).physicals.get_mut(&handle) {
+                physical.is_placeholder = is_placeholder;
+            }
+        });
+    }
+
     /// The log of every call made through [`api`](Self::api), which can also fail them.
     pub fn calls(&self) -> &Arc<CallLog> {
         &self.calls

@@ -16,11 +16,17 @@ pub enum FindingKind {
     UnmapUnderPendingWork,
     /// Work touched memory that is not allocated, or that its device may not reach.
     IllegalAccess,
+    /// A kernel, or another library's call, touched elements of a virtual buffer that are not
+    /// committed. On a GPU they all share one chunk, and overwrite each other.
+    Uncommitted,
     /// A pool was destroyed before its last free was seen to run. This can crash the real driver.
     PoolDestroyedWithFreeQueued,
     /// A pool was destroyed while a stream that has used it held a free, behind another thread's
     /// wait, a callback, or a destroyed stream's work. The real driver can then use freed memory.
     PoolTeardownRace,
+    /// A graph has a loop that is not ordered with another conditional node. On a GPU, that can lose
+    /// the context.
+    LoopBesideCondition,
     /// A handle was used after it was destroyed, or never existed.
     InvalidHandle,
     /// The driver was called from a host function or from a forked child.

@@ -55,7 +55,8 @@ impl Machine {
     /// among its parameters, which are counted from 0.
     ///
     /// A launch does not say how long an array is, so the stand-in uses the first byte of each. It
-    /// passes over null pointers. A tensor map counts as a pointer to its tensor.
+    /// passes over null pointers, and a first byte that is not committed. A tensor map counts as a
+    /// pointer to its tensor.
     ///
     /// ```
     /// use cuda_test_utils::sim::Touch::{Reads, Writes};
@@ -69,7 +70,9 @@ impl Machine {
         self.register_kernel(name, move |launch| {
             for &(index, mode) in &params {
                 let address = launch.address(index);
-                launch.touch::<u8>(address, usize::from(address != 0), mode);
+                if address != 0 && !launch.is_placeholder(address) {
+                    launch.touch::<u8>(address, 1, mode);
+                }
             }
         });
     }

@@ -24,3 +24,30 @@ fn destroying_a_green_context_frees_none_of_its_memory() {
         assert!(losses[losses.len() / 2] >= 2 * MIB, "{losses:?}");
     });
 }
+
+#[test]
+fn a_graph_on_a_green_stream_is_covered_by_that_contexts_event_and_not_by_the_primarys_wait() {
+    conform(|g| {
+        let kind = CUdevResourceType::CU_DEV_RESOURCE_TYPE_SM;
+        let (mut whole, mut group) = Default::default();
+        ok!(g.cuDeviceGetDevResource(0, &mut whole, kind));
+        ok!(g.cuDevSmResourceSplitByCount(&mut group, &mut 1, &whole, null_mut(), 0, 1));
+        let green =
+            get!(g.cuGreenCtxCreate(get!(g.cuDevResourceGenerateDesc(&mut group, 1)), 0, 1));
+        let (stream, event) =
+            (get!(g.cuGreenCtxStreamCreate(green, 1, 0)), get!(g.cuEventCreate(NO_TIMING)));
+        let mut latch = None;
+        let (_, graph) = g.capture_in(RELAXED, || latch = Some(g.hold(g.a)));
+        let exec = get!(g.cuGraphInstantiateWithFlags(graph, 0));
+        ok!(g.cuGraphLaunch(exec, stream));
+        ok!(g.cuGreenCtxRecordEvent(green, event));
+        ok!(g.cuCtxSynchronize());
+        assert!(latch.as_ref().is_some_and(Latch::is_held));
+        gives!(NOT_READY, g.cuEventQuery(event));
+        drop(latch);
+        ok!(g.cuEventSynchronize(event));
+        g.sync(stream);
+        ok!(g.cuStreamDestroy_v2(stream));
+        ok!(g.cuGreenCtxDestroy(green));
+    });
+}

@@ -5,7 +5,7 @@ use proc_macro2::TokenTree::{self, Group, Ident, Punct};
 use proc_macro2::{Delimiter, Span};
 
 use super::source::{Source, tokens};
-use super::{FOLDERS, Violation};
+use super::{FOLDERS, STANDALONE, Violation};
 
 pub(super) fn check(source: &Source) -> Vec<Violation> {
     let mut scan = Scan { source, folder: source.folder().unwrap_or_default(), found: Vec::new() };
@@ -98,9 +98,9 @@ impl Scan<'_> {
                 let message = format!("`crate::{name}` hides a dependency; name the folder");
                 self.flag(name.span(), "root-path", message);
             }
-            used if used > rank(self.folder) => {
-                let message = format!("{}/ imports from {name}/, which is after it", self.folder);
-                self.flag(name.span(), "import-order", message);
+            used if STANDALONE.contains(&self.folder) && used > rank(self.folder) => {
+                let message = format!("{}/ must stand alone, but imports {name}/", self.folder);
+                self.flag(name.span(), "standalone", message);
             }
             Some(_) => {}
         }

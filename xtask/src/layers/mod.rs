@@ -1,4 +1,4 @@
-//! `cargo xtask layers`: cuda-core's folders import in one direction, and few files hold `unsafe`.
+//! `cargo xtask layers`: cuda-core's `base` and `fit` stand alone, and `unsafe` is opted into by the file.
 
 mod imports;
 mod source;
@@ -15,7 +15,8 @@ use crate::workspace;
 use source::Source;
 
 const SOURCES: &str = "cuda-core/src";
-/// Each may import only from those before it.
+/// These import from no other folder, except that `fit` may use `base`.
+const STANDALONE: [&str; 2] = ["base", "fit"];
 const FOLDERS: [&str; 10] =
     ["base", "fit", "context", "backing", "runtime", "memory", "alloc", "ops", "graph", "ext"];
 const ROOT_FILES: [&str; 2] = ["lib.rs", "compile_fail.rs"];

@@ -7,7 +7,7 @@ use super::{Source, check};
 
 const ALLOW: &str = "#![allow(unsafe_code)]";
 
-/// What is reported for `files`, in a tree with a good `lib.rs` and room for one file to opt in.
+/// What is reported for `files`, in a tree with a good `lib.rs`.
 fn report(files: &[(&str, &str)]) -> Result<Vec<String>> {
     let top = tempfile::tempdir()?;
     let root =
@@ -32,6 +32,8 @@ fn report(files: &[(&str, &str)]) -> Result<Vec<String>> {
 #[case("memory/a.rs", "#![expect(unsafe_code, reason = \"FFI\")] mod tests {}")]
 #[case("memory/mod.rs", "mod a; #[allow(unsafe_code)] fn f() {}")]
 #[case("base/a.rs", "#![forbid(unsafe_code)] #![allow(dead_code)] use cuda_driver::Error;")]
+#[case("memory/a.rs", "use crate::graph::Graph;")]
+#[case("fit/a.rs", "use crate::base::Epoch;")]
 #[case("memory/notes.txt", "crate::graph")]
 fn passes(#[case] path: &str, #[case] text: &str) {
     assert_eq!(report(&[(path, text)]).unwrap(), [""; 0]);
@@ -39,18 +41,18 @@ fn passes(#[case] path: &str, #[case] text: &str) {
 
 /// The fault is on the last line of each text.
 #[rstest]
-#[case("import-order", "memory/a.rs", "use crate::graph::Graph;")]
-#[case("import-order", "memory/a.rs", "use crate::{base::Error,\n{ops::{A, B}}};")]
-#[case("import-order", "memory/a.rs", "use self::super::super::alloc;")]
-#[case("import-order", "memory/a.rs", "use super::{View,\nsuper::ext::*};")]
-#[case("import-order", "memory/mod.rs", "fn f() {\nsuper::ops::copy() }")]
-#[case("import-order", "memory/mod.rs", "mod tests {\nuse super::super::ops; }")]
-#[case("import-order", "memory/a.rs", "type A = crate::base::Lock<crate::graph::Graph>;")]
-#[case("import-order", "memory/a.rs", "struct A(pub (crate::graph::Graph, u8));")]
-#[case("import-order", "memory/a.rs", "fn f() { assert!(\ncrate::ops::is_done()) }")]
-#[case("import-order", "memory/a.rs", "macro_rules! m { () => { use $crate::{ops::A}; } }")]
-#[case("import-order", "memory/a.rs", "#[error(\"{}\", crate::ops::NAME)] struct A;")]
-#[case("import-order", "memory/a.rs", "#[cfg(any(doc, test))] use crate::ops;")]
+#[case("standalone", "fit/a.rs", "use crate::graph::Graph;")]
+#[case("standalone", "fit/a.rs", "use crate::{base::Error,\n{ops::{A, B}}};")]
+#[case("standalone", "fit/a.rs", "use self::super::super::alloc;")]
+#[case("standalone", "fit/a.rs", "use super::{View,\nsuper::ext::*};")]
+#[case("standalone", "fit/mod.rs", "fn f() {\nsuper::ops::copy() }")]
+#[case("standalone", "fit/mod.rs", "mod tests {\nuse super::super::ops; }")]
+#[case("standalone", "fit/a.rs", "type A = crate::base::Lock<crate::graph::Graph>;")]
+#[case("standalone", "fit/a.rs", "struct A(pub (crate::graph::Graph, u8));")]
+#[case("standalone", "fit/a.rs", "fn f() { assert!(\ncrate::ops::is_done()) }")]
+#[case("standalone", "fit/a.rs", "macro_rules! m { () => { use $crate::{ops::A}; } }")]
+#[case("standalone", "fit/a.rs", "#[error(\"{}\", crate::ops::NAME)] struct A;")]
+#[case("standalone", "fit/a.rs", "#[cfg(any(doc, test))] use crate::ops;")]
 #[case("root-path", "memory/a.rs", "use crate::Stream;")]
 #[case("root-path", "ext/mod.rs", "use super::*;")]
 #[case("root-path", "ext/c.rs", "use crate::{self as root};")]
@@ -69,21 +71,6 @@ fn fails(#[case] rule: &str, #[case] path: &str, #[case] text: &str) {
     let report = report(&[(path, text), ("ext/d.rs", "")]).unwrap();
     let start = format!("{path}:{}: [{rule}] ", text.lines().count());
     assert!(matches!(&report[..], [only] if only.starts_with(&start)), "{report:#?}");
-}
-
-#[test]
-fn a_fifth_of_the_files_may_opt_in_and_no_more() {
-    let mut files = vec![("ops/a.rs", ALLOW), ("ops/b.rs", "\n#[warn(unsafe_code)] fn f() {}")];
-    files.extend(["ops/c.rs", "ops/d.rs", "ops/e.rs", "ops/f.rs"].map(|path| (path, "")));
-    assert_eq!(report(&files).unwrap(), [""; 0]);
-    files.pop();
-    assert_eq!(
-        report(&files).unwrap(),
-        [
-            "ops/a.rs:1: [unsafe-share] 2 of 9 files opt in, and 1 may",
-            "ops/b.rs:2: [unsafe-share] 2 of 9 files opt in, and 1 may",
-        ]
-    );
 }
 
 #[test]

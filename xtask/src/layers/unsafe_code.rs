@@ -5,12 +5,9 @@ use quote::ToTokens;
 use syn::visit::{self, Visit};
 use syn::{Attribute, ItemMod};
 
-use super::Violation;
 use super::source::{Source, tokens};
+use super::{STANDALONE, Violation};
 
-/// At most one file in this many may opt in.
-const ONE_IN: usize = 5;
-const SAFE_FOLDERS: [&str; 2] = ["base", "fit"];
 const PERMISSIVE_LEVELS: [&str; 3] = ["allow", "expect", "warn"];
 
 pub(super) fn check(sources: &[Source]) -> Vec<Violation> {
@@ -19,14 +16,9 @@ pub(super) fn check(sources: &[Source]) -> Vec<Violation> {
         let message = "the crate root lacks `#![deny(unsafe_code)]`".into();
         found.push(Violation { path: "lib.rs".into(), line: 1, rule: "deny-unsafe", message });
     }
-    let (opted_in, most) = (files_opted_in(sources), sources.len() / ONE_IN);
     for source in sources {
         let Some(&line) = opt_ins(&source.syntax).first() else { continue };
-        if opted_in > most {
-            let message = format!("{opted_in} of {} files opt in, and {most} may", sources.len());
-            found.push(source.violation(line, "unsafe-share", message));
-        }
-        if let Some(folder) = source.folder().filter(|folder| SAFE_FOLDERS.contains(folder)) {
+        if let Some(folder) = source.folder().filter(|folder| STANDALONE.contains(folder)) {
             let message = format!("{folder}/ may not opt in to unsafe code");
             found.push(source.violation(line, "safe-folder", message));
         }

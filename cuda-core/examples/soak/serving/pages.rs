@@ -1,8 +1,8 @@
-//! A cache whose pages are committed and given back under a graph that writes all of them.
+//! A cache whose pages are committed and given back under a graph that holds all of them.
 
 use std::ops::Range;
 
-use cuda_core::{Graph, Result, VirtualBuffer};
+use cuda_core::{Graph, Grid, LaunchNode, Result, VirtualBuffer};
 
 use super::tenant::Tenant;
 use super::{LEN, step, when_awake};
@@ -13,6 +13,8 @@ pub(super) struct Paged {
     words: VirtualBuffer<u32>,
     /// Raises the seed of every page by one.
     graph: Graph,
+    /// Each page's launch, which is enabled while the page is committed.
+    launches: Vec<LaunchNode>,
     /// `None` for a page that is not committed.
     seeds: [Option<u32>; PAGES],
 }
@@ -31,12 +33,20 @@ impl Tenant<'_> {
             let builder = VirtualBuffer::builder(&stream).reserve_elements(addresses);
             let mut words = builder.page_pool(&engine.pages).build()?;
             words.grow_uncommitted(head(&words, PAGES).start)?;
-            let graph = Graph::capture(&engine.device, |it| {
-                (0..PAGES).try_for_each(|page| {
-                    engine.kernels.add_constant(it, words.slice_mut(head(&words, page))?, step(1))
-                })
+            let (mut graph, launches) = Graph::builder(&engine.device).capture_with(|it| {
+                let launch = |page| {
+                    let arguments = (words.slice_mut(head(&words, page))?, step(1), LEN as u64);
+                    // SAFETY: the kernel stays within `LEN` words, and runs only while they are committed.
+                    unsafe {
+                        it.launch_node(&engine.kernels.add_constant, Grid::for_len(LEN), arguments)
+                    }
+                };
+                (0..PAGES).map(launch).collect::<Result<Vec<_>>>()
             })?;
-            Ok(Paged { words, graph, seeds: [None; PAGES] })
+            for &launch in &launches {
+                graph.set_enabled(launch, false)?;
+            }
+            Ok(Paged { words, graph, launches, seeds: [None; PAGES] })
         })
     }
 
@@ -44,7 +54,7 @@ impl Tenant<'_> {
         let Some(mut paged) = self.paged.take() else {
             return self.new_paged().map(|paged| self.paged = paged);
         };
-        let (Paged { words, graph, seeds }, engine) = (&mut paged, self.engine);
+        let (Paged { words, graph, launches, seeds }, engine) = (&mut paged, self.engine);
         let (page, writer, stream) = (self.random.usize(..PAGES), self.stream()?, self.stream()?);
         let (used, end) = (head(words, page), head(words, page + 1).start);
         if let Some(seed) = seeds[page].take() {
@@ -55,6 +65,7 @@ impl Tenant<'_> {
             let mut used = words.slice_mut(used)?;
             when_awake(|| engine.kernels.fill_pattern(&writer, &mut used, seed))?;
         }
+        graph.set_enabled(launches[page], seeds[page].is_some())?;
         when_awake(|| graph.replay(&stream))?;
         seeds.iter_mut().flatten().for_each(|seed| *seed = seed.wrapping_add(1));
         self.paged = Some(paged);

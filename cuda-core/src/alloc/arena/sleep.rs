@@ -5,7 +5,7 @@ use crate::backing::{Backup, Keep, MappedRun};
 use crate::base::{Backoff, Error, ErrorKind, Guard, Result, slow_path};
 use crate::context::Phase;
 use crate::fit::{Span, length};
-use crate::memory::Loan;
+use crate::memory::{Loan, note_discard};
 use crate::runtime::Region;
 
 pub(super) fn asleep() -> Error {
@@ -136,7 +136,7 @@ impl Core {
         mappings.sort_unstable_by_key(|(_, mapping)| mapping.address());
         // Everything is saved before anything is unmapped, as saving is the likelier to fail.
         let (mut outcome, mut released) = (Ok(()), 0);
-        if !matches!(keep, Keep::Nothing) {
+        if !keep.discards() {
             let saved =
                 Backup::save(&self.staging, keep, &in_use, mappings.iter().map(|(_, it)| it));
             outcome = saved.map(|backup| self.lock().backup = backup);
@@ -152,6 +152,10 @@ impl Core {
                     outcome = Err(rejected.error.into());
                 }
             }
+        }
+        // A sleep that fails part way has lost contents too.
+        if keep.discards() && released > 0 {
+            note_discard(&self.gpu, &self.gate);
         }
         let mut state = self.lock();
         state.reserved.refund(released);

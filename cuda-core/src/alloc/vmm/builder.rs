@@ -113,7 +113,9 @@ impl<T: Pod> VirtualBufferBuilder<T> {
         let reserve = || Reservation::reserve(spec.gpu.context(), bytes, alignment, self.hint);
         let addresses = Addresses::from(spec.gpu.reserve_addresses(HOLDER, bytes, reserve)?);
 
-        let backing = Backing::new(supply, grants, alignment, addresses, self.label.clone());
+        let staging = stream.device().staging().clone();
+        let backing =
+            Backing::new(supply, grants, alignment, addresses, self.label.clone(), staging);
         let buffer = backing.empty_buffer(stream)?;
         if let Some(pages) = backing.supply.pool() {
             buffer.allocation().resource().put_behind(pages.gate.clone())?;
@@ -122,9 +124,9 @@ impl<T: Pod> VirtualBufferBuilder<T> {
         if self.access == Access::Read {
             buffer.allocation().resource().make_read_only();
         }
-        let gate = Arc::default();
-        buffer.allocation().resource().set_own_gate(Arc::clone(&gate));
-        Ok(VirtualBuffer { backing, buffer, gate, backup: None, exported: false, is_broken: false })
+        buffer.allocation().resource().set_own_gate(backing.gate.clone());
+        buffer.allocation().resource().set_element_bytes(0);
+        Ok(VirtualBuffer { backing, buffer, backup: None, exported: false, is_broken: false })
     }
 
     fn supply(&self) -> Result<Supply> {

@@ -1,5 +1,6 @@
 //! Physical chunks: what they are like, and where they come from.
 
+use std::ops::Deref;
 use std::sync::Arc;
 
 use cuda_driver::{DeviceAttribute, HandleTypes, Location, PhysicalMemory, PhysicalProperties};
@@ -85,6 +86,33 @@ pub(super) struct Chunk {
     pub(super) pool: Option<Arc<Pages>>,
     /// It is released instead: its buffer is going to sleep, or another process may still map it.
     pub(super) leaves_pool: bool,
+    /// It came from the pool with another user's data. Fresh chunks are zeroed by the driver.
+    pub(super) is_recycled: bool,
+}
+
+/// The chunk that stands behind all of a buffer's uncommitted elements.
+#[derive(Debug)]
+pub(super) struct Placeholder(pub(super) Chunk);
+
+impl Placeholder {
+    pub(super) fn new(chunk: Chunk) -> Self {
+        chunk.memory.annotate_as_placeholder(true);
+        Self(chunk)
+    }
+}
+
+impl Deref for Placeholder {
+    type Target = Chunk;
+
+    fn deref(&self) -> &Chunk {
+        &self.0
+    }
+}
+
+impl Drop for Placeholder {
+    fn drop(&mut self) {
+        self.0.memory.annotate_as_placeholder(false);
+    }
 }
 
 impl ChunkOptions {
@@ -269,7 +297,7 @@ impl Supply {
         let created = spec.create(count).map_err(|refusal| spec.explain(refusal, shortage))?;
         Ok(created
             .into_iter()
-            .map(|memory| Chunk { memory, pool: None, leaves_pool: false })
+            .map(|memory| Chunk { memory, pool: None, leaves_pool: false, is_recycled: false })
             .collect())
     }
 }

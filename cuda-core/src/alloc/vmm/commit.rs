@@ -10,11 +10,11 @@ use bytemuck::Pod;
 use cuda_driver::PhysicalMemory;
 
 use super::VirtualBuffer;
-use super::chunks::Chunk;
+use super::chunks::{Chunk, Placeholder};
 use super::space::Run;
-use crate::backing::ReplaceError;
+use crate::backing::{MappedRun, ReplaceError};
 use crate::base::{Error, ErrorKind, Result};
-use crate::memory::Bar;
+use crate::memory::{Bar, Resource};
 
 pub(super) const BROKEN: Bar = Bar(
     ErrorKind::Other,
@@ -25,8 +25,8 @@ impl<T: Pod> VirtualBuffer<T> {
     /// Gives the chunks that lie wholly in `range` back to the device or to the page pool. The length
     /// and the address stay, so graphs that hold the buffer need no new capture.
     ///
-    /// Until they are committed again, those elements all share one chunk, which the buffer keeps:
-    /// using them is harmless, but their values are unspecified. If there is anything to give back,
+    /// Until they are committed again, a copy, a fill or a download of those elements is refused, and
+    /// so is a replay that has one. Kernels must leave them alone. If there is anything to give back,
     /// it waits for the work that uses the buffer, and replays on other threads wait for it.
     ///
     /// ```
@@ -57,24 +57,30 @@ impl<T: Pod> VirtualBuffer<T> {
             return Ok(());
         }
         let space = self.backing.space();
-        let placeholder = space.run.placeholder.iter().chain(&space.run.chunks[chunks.start]);
-        let placeholder = placeholder.map(|chunk| chunk.memory.clone()).next();
+        let placeholder =
+            space.run.placeholder.as_deref().or(space.run.chunks[chunks.start].as_ref());
+        let memories =
+            vec![placeholder.expect("the first chunk is committed").memory.clone(); chunks.len()];
         drop(space);
-        self.remap(
-            chunks.start,
-            &Vec::from_iter(chunks.clone().filter_map(|_| placeholder.clone())),
-        )?;
+        self.remap(chunks.start, &memories, &[], |resource| {
+            resource.note_uncommitted(chunks.start * size..chunks.end * size);
+        })?;
 
         let run = &mut self.backing.space().run;
-        let mut released = Vec::from_iter(run.chunks[chunks].iter_mut().filter_map(Option::take));
+        let released = run.chunks[chunks.clone()].iter_mut().filter_map(Option::take);
+        let mut released = Vec::from_iter(released);
         run.uncommitted += released.len();
-        run.placeholder.get_or_insert_with(|| released.swap_remove(0));
+        if run.placeholder.is_none() {
+            run.placeholder = Some(Placeholder::new(released.swap_remove(0)));
+            // Not before the remapping, which must be able to fail and change nothing.
+            self.backing.gpu().report(self.backing.zero_chunks(&run.mapped, &[chunks.start]));
+        }
         self.backing.note_run(run);
         Ok(())
     }
 
     /// Puts memory of their own behind the elements in `range`, in whole chunks. Those that were
-    /// committed keep their values, and those of the others are unspecified.
+    /// committed keep their values, and the others are zeros.
     ///
     /// If all are committed it makes no driver call. Otherwise it waits as
     /// [`VirtualBuffer::decommit`] does.
@@ -93,10 +99,17 @@ impl<T: Pod> VirtualBuffer<T> {
             Vec::from_iter(self.backing.space().run.chunks[chunks.clone()].iter().map(memory_of));
         let lacking = held.iter().filter(|memory| memory.is_none()).count();
         let new = self.supply().take(lacking, self.mapped_bytes() / size)?;
-        let mut unused = new.iter().map(|chunk| chunk.memory.clone());
-        let memories =
-            Vec::from_iter(held.into_iter().filter_map(|it| it.or_else(|| unused.next())));
-        self.remap(chunks.start, &memories)?;
+        let (mut unused, mut memories, mut recycled) = (new.iter(), Vec::new(), Vec::new());
+        for memory in held {
+            memories.push(memory.unwrap_or_else(|| {
+                let chunk = unused.next().expect("there is a new chunk for each that is lacking");
+                recycled.extend(chunk.is_recycled.then_some(memories.len()));
+                chunk.memory.clone()
+            }));
+        }
+        self.remap(chunks.start, &memories, &recycled, |resource| {
+            resource.note_committed(chunks.start * size..chunks.end * size);
+        })?;
 
         let run = &mut self.backing.space().run;
         let places = run.chunks[chunks].iter_mut().filter(|chunk| chunk.is_none());
@@ -135,18 +148,30 @@ impl<T: Pod> VirtualBuffer<T> {
         wanted.next().map_or(0..0, |first| first..wanted.next_back().unwrap_or(first) + 1)
     }
 
-    fn remap(&mut self, first: usize, memories: &[Arc<PhysicalMemory>]) -> Result<()> {
+    /// Maps `memories` from the chunk `first` on, and zeroes those at the places `recycled`. On success
+    /// it calls `note`, before any replay can go on.
+    fn remap(
+        &mut self,
+        first: usize,
+        memories: &[Arc<PhysicalMemory>],
+        recycled: &[usize],
+        note: impl FnOnce(&Resource),
+    ) -> Result<()> {
         let (resource, backing) = (self.buffer.allocation().resource(), &self.backing);
         resource.while_unused(|| {
-            self.gate.close();
+            backing.gate.close();
             let space = &mut *backing.space();
+            let zero = |new: &MappedRun| backing.zero_chunks(new, recycled);
             let replaced =
-                space.run.mapped.replace(&space.addresses, first, memories, &backing.grants);
+                space.run.mapped.replace(&space.addresses, first, memories, &backing.grants, zero);
             if !matches!(replaced, Err(ReplaceError::CutShort(_))) {
-                self.gate.open();
+                backing.gate.open();
             }
             match replaced {
-                Ok(()) => Ok(()),
+                Ok(()) => {
+                    note(resource);
+                    Ok(())
+                }
                 Err(ReplaceError::Unchanged(error)) => Err(error),
                 Err(ReplaceError::CutShort(error)) => {
                     resource.set_bar(Some(BROKEN));

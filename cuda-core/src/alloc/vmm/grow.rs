@@ -59,9 +59,8 @@ struct Extension {
 impl<T: Pod> VirtualBuffer<T> {
     /// Adds `count` elements at the end, without copying, and says where it found the addresses.
     ///
-    /// The new elements are not zeroed: their values are unspecified, and may be what another
-    /// buffer left there. Only a move waits, for the work that uses the buffer. Past its
-    /// reservation the buffer doubles that, so the cost of a grow stays flat.
+    /// New chunks hold zeros, and never another buffer's data. Only a move waits for the work that
+    /// uses the buffer. Past its reservation the buffer doubles that, so the cost of a grow stays flat.
     ///
     /// # Errors
     /// [`ErrorKind::OutOfMemory`], [`ErrorKind::Asleep`], or [`ErrorKind::InUse`] if the buffer
@@ -74,7 +73,7 @@ impl<T: Pod> VirtualBuffer<T> {
         }
     }
 
-    /// Like [`VirtualBuffer::grow`], but it never moves the buffer and so never waits.
+    /// Like [`VirtualBuffer::grow`], but it never moves the buffer, and so never waits for its work.
     ///
     /// # Errors
     /// Also [`ErrorKind::InUse`] if the addresses that follow the reservation are taken.
@@ -195,6 +194,7 @@ impl<T: Pod> VirtualBuffer<T> {
                 mapped => mapped,
             };
             run.mapped = mapped.map_err(|error| gpu.explain(error, shortage))?;
+            self.backing.zero_chunks(&run.mapped, &run.recycled())?;
         }
         Ok(Extension { len: goal.len, run, addresses, _pass: None })
     }
@@ -217,6 +217,10 @@ impl<T: Pod> VirtualBuffer<T> {
 
     fn extend(&mut self, ready: Extension) -> Growth {
         let mut space = self.backing.space();
+        let (held, size) = (space.run.chunks.len(), self.chunk_size());
+        // A grow adds chunks that are all committed, or none of them.
+        let uncommitted = held * size..(held + ready.run.uncommitted) * size;
+        self.allocation().resource().note_uncommitted(uncommitted);
         space.run.append(ready.run);
         self.backing.note_run(&mut space.run);
         let old =
@@ -238,6 +242,8 @@ impl<T: Pod> VirtualBuffer<T> {
         let (mut run, new) = self.take_chunks(goal.bytes / self.chunk_size() - held, goal.pages)?;
         let old = Vec::from_iter(backing.space().run.memories());
         run.mapped = map(&addresses, 0, old.into_iter().chain(new), &backing.grants)?;
+        let recycled = Vec::from_iter(run.recycled().into_iter().map(|place| held + place));
+        backing.zero_chunks(&run.mapped, &recycled)?;
         if held > 0 {
             self.allocation().resource().wait_until_unused()?;
         }

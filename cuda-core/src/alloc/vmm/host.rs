@@ -19,11 +19,19 @@ impl<T: Pod> VirtualBuffer<T> {
 
     /// Like [`VirtualBuffer::host_slice`], once the GPU has finished reading too.
     ///
-    /// A graph that reads the buffer may be replayed once the slice is gone. A replay while it is
-    /// still held races with it.
+    /// # Errors
+    /// Also [`ErrorKind::InUse`] while any graph holds the buffer: use
+    /// [`VirtualBuffer::with_host_slice`].
     pub fn host_slice_mut(&mut self) -> Result<&mut [T]> {
         self.check_host_access()?;
         self.buffer.host_slice_mut()
+    }
+
+    /// Like [`VirtualBuffer::host_slice_mut`], for a buffer that a graph may hold. While `work` runs,
+    /// replaying such a graph is an error.
+    pub fn with_host_slice<R>(&mut self, work: impl FnOnce(&mut [T]) -> R) -> Result<R> {
+        self.check_host_access()?;
+        self.buffer.with_host_slice(work)
     }
 
     fn check_host_access(&self) -> Result<()> {

@@ -27,7 +27,6 @@ use space::Backing;
 
 use crate::backing::Backup;
 use crate::base::{Error, ErrorKind, MemoryKind, Result, close};
-use crate::context::Gate;
 use crate::memory::{Allocation, Buffer, View, ViewMut, element_methods};
 use crate::runtime::Stream;
 
@@ -53,8 +52,6 @@ use crate::runtime::Stream;
 pub struct VirtualBuffer<T> {
     backing: Arc<Backing>,
     buffer: Buffer<T>,
-    /// Closed while it sleeps or is remapped, to keep the driver from looking at its graphs' nodes.
-    gate: Arc<Gate>,
     /// What it is to wake with, while it is asleep.
     backup: Option<Backup>,
     exported: bool,
@@ -159,14 +156,31 @@ impl<T: Pod> VirtualBuffer<T> {
         &mut self,
         export: impl Fn(&cuda_driver::PhysicalMemory) -> Result<H>,
     ) -> Result<Vec<H>> {
-        let (_pass, run) = (self.begin_change()?, &mut self.backing.space().run);
-        if run.uncommitted > 0 {
+        let _pass = self.begin_change()?;
+        if self.backing.space().run.uncommitted > 0 {
             return Err(Error::invalid("only a buffer that is all committed can be exported"));
         }
+        self.zero_tail()?;
+        let run = &mut self.backing.space().run;
         let handles = run.memories().map(|memory| export(&memory)).collect::<Result<_>>()?;
         run.chunks.iter_mut().flatten().for_each(|chunk| chunk.leaves_pool = true);
         self.exported = true;
         Ok(handles)
+    }
+
+    /// Zeroes the last chunk past the elements, where a shrink may have left some. If that chunk has
+    /// been exported already, an importer may count those among its own.
+    #[cfg(target_os = "linux")]
+    fn zero_tail(&self) -> Result<()> {
+        let tail = self.view().byte_len()..self.chunk_count() * self.chunk_size();
+        let is_exported = |chunk: &chunks::Chunk| chunk.leaves_pool;
+        let is_shared =
+            self.backing.space().run.chunks.last().into_iter().flatten().any(is_exported);
+        if tail.is_empty() || is_shared {
+            return Ok(());
+        }
+        self.allocation().resource().wait_until_unused()?;
+        self.backing.zero(&self.backing.space().run.mapped, &[tail])
     }
 
     fn allocation(&self) -> &Allocation {

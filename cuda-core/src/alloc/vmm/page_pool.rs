@@ -22,7 +22,7 @@ pub(super) const NAME: &str = "a page pool";
 /// Physical chunks for [`VirtualBuffer`](crate::VirtualBuffer)s, under one cap. Clones share them.
 ///
 /// A chunk comes back when its buffer shrinks, decommits it or is dropped, which is after the work
-/// that uses it. It keeps its contents. The pool holds no address space.
+/// that uses it. It is zeroed before its next buffer gets it. The pool holds no address space.
 ///
 /// ```
 /// use cuda_core::{MIB, PagePool, VirtualBuffer};
@@ -69,11 +69,16 @@ pub(super) struct Stock {
     pub(super) phase: Phase,
     pub(super) buffers: Vec<Weak<Backing>>,
     pub(super) sleepers: Sleepers,
-    idle: Vec<Arc<PhysicalMemory>>,
+    idle: Vec<IdleChunk>,
     /// The chunks, idle or not.
     cap: Cap,
     /// Threads that are creating or releasing chunks, with the lock open.
     operations_in_flight: usize,
+}
+
+struct IdleChunk {
+    memory: Arc<PhysicalMemory>,
+    is_recycled: bool,
 }
 
 impl Teardown for Mutex<Stock> {
@@ -180,7 +185,7 @@ impl Pages {
     }
 
     /// Takes `count` chunks out of the stock, creating those that it lacks with the lock open.
-    fn obtain(&self, count: usize) -> Result<Vec<Arc<PhysicalMemory>>> {
+    fn obtain(&self, count: usize) -> Result<Vec<IdleChunk>> {
         let (size, mut backoff) = (self.spec.size, Backoff::default());
         let shortage =
             |usage| Shortage::of_memory("the page pool", count.saturating_mul(size), usage);
@@ -208,7 +213,12 @@ impl Pages {
         let mut stock = self.stock.lock();
         stock.operations_in_flight -= 1;
         match created {
-            Ok(created) => Ok((taken.extend(created), taken).1),
+            Ok(created) => {
+                taken.extend(
+                    created.into_iter().map(|memory| IdleChunk { memory, is_recycled: false }),
+                );
+                Ok(taken)
+            }
             Err(refusal) => {
                 stock.cap.refund(lacking * size);
                 stock.idle.extend(taken);
@@ -224,7 +234,12 @@ impl Pages {
     }
 
     pub(super) fn take(self: &Arc<Self>, count: usize) -> Result<Vec<Chunk>> {
-        let lend = |memory| Chunk { memory, pool: Some(self.clone()), leaves_pool: false };
+        let lend = |IdleChunk { memory, is_recycled }| Chunk {
+            memory,
+            pool: Some(self.clone()),
+            leaves_pool: false,
+            is_recycled,
+        };
         Ok(self.obtain(count)?.into_iter().map(lend).collect())
     }
 
@@ -232,7 +247,7 @@ impl Pages {
     pub(super) fn give_back(&self, memory: Option<Arc<PhysicalMemory>>) {
         let mut stock = self.stock.lock();
         match memory {
-            Some(memory) => stock.idle.push(memory),
+            Some(memory) => stock.idle.push(IdleChunk { memory, is_recycled: true }),
             None => stock.cap.refund(self.spec.size),
         }
     }

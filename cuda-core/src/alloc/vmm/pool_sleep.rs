@@ -103,7 +103,12 @@ impl Pages {
         let backup = save(&self.staging, keep, &buffers)?;
         self.stock.lock().sleepers =
             Sleepers { buffers: buffers.iter().map(Arc::downgrade).collect(), backup };
-        buffers.into_iter().try_for_each(|buffer| buffer.fall_asleep())?;
+        let outcome = buffers.into_iter().try_for_each(|buffer| buffer.fall_asleep(keep));
+        if keep.discards() {
+            // Each buffer has noted its own loss. This takes their streams off the fast path.
+            self.gate.note_discard();
+        }
+        outcome?;
         self.clone().release_idle().map(drop)
     }
 

@@ -12,7 +12,7 @@ use crate::alloc::HostBackup;
 use crate::backing::{Backup, Keep, SleepContents, Staging};
 use crate::base::{ErrorKind, Result, slow_path};
 use crate::context::Pass;
-use crate::memory::Bar;
+use crate::memory::{Bar, note_discard};
 
 const ASLEEP: Bar = Bar(ErrorKind::Asleep, "the virtual buffer is asleep; wake it first");
 pub(super) const POOL_ASLEEP: Bar =
@@ -57,6 +57,7 @@ pub(super) fn restore(staging: &Staging, backup: &Backup, buffers: &[Arc<Backing
             |&(to, access)| (to, if to == own { Access::ReadWrite } else { access });
         let writable = Vec::from_iter(buffer.grants.iter().map(for_restoring));
         run.mapped = map(&addresses, 0, run.memories(), &writable)?;
+        buffer.zero_chunks(&run.mapped, &run.recycled())?;
         woken.push((buffer, run, writable != buffer.grants));
     }
     woken.sort_unstable_by_key(|(_, run, _)| run.mapped.start());
@@ -76,15 +77,20 @@ pub(super) fn restore(staging: &Staging, backup: &Backup, buffers: &[Arc<Backing
 
 impl Backing {
     /// Gives the device all of its memory, which no work uses. On failure nothing has changed.
-    pub(super) fn fall_asleep(&self) -> Result<()> {
+    pub(super) fn fall_asleep(&self, keep: Keep<'_>) -> Result<()> {
         let mut space = self.space();
         space.run.mapped.truncate(0)?;
         let mut run = std::mem::take(&mut space.run);
         space.asleep = Some(run.chunks.iter().map(Option::is_some).collect());
         self.note_run(&mut space.run);
         drop(space);
-        let chunks = run.chunks.iter_mut().flatten().chain(&mut run.placeholder);
-        chunks.for_each(|chunk| chunk.leaves_pool = true);
+        let placeholder = run.placeholder.as_mut().map(|placeholder| &mut placeholder.0);
+        for chunk in run.chunks.iter_mut().flatten().chain(placeholder) {
+            chunk.leaves_pool = true;
+        }
+        if keep.discards() {
+            note_discard(self.gpu(), &self.gate);
+        }
         Ok(())
     }
 }
@@ -135,22 +141,22 @@ impl<T: Pod> VirtualBuffer<T> {
             (slow_path!("sleep", holder = HOLDER), self.allocation().resource());
         // Barred before the wait, since a replay on another thread needs no borrow of the buffer.
         resource.set_bar(Some(ASLEEP));
-        self.gate.close();
+        self.backing.gate.close();
         let saved = resource.wait_until_unused().and_then(|()| {
             let backup = save(self.staging(), keep, std::slice::from_ref(&self.backing))?;
-            self.backing.fall_asleep().map(|()| backup)
+            self.backing.fall_asleep(keep).map(|()| backup)
         });
         (self.backup, self.exported) = (Some(saved.inspect_err(|_| self.reopen())?), false);
-        self.gate.settle();
+        self.backing.gate.settle();
         Ok(())
     }
 
     fn reopen(&self) {
-        self.gate.open();
+        self.backing.gate.open();
         self.allocation().resource().set_bar(None);
     }
 
-    /// Maps memory at the buffer's address again, and restores or zeroes the elements. It waits
+    /// Maps memory at the buffer's address again, and restores what was saved. It waits
     /// for that, on a stream of its own. If it is awake, nothing changes.
     ///
     /// # Errors
@@ -160,9 +166,9 @@ impl<T: Pod> VirtualBuffer<T> {
         let _pass = self.enter_pool()?;
         let Some(backup) = &self.backup else { return Ok(()) };
         let _span = slow_path!("wake", holder = HOLDER);
-        self.gate.unsettle();
+        self.backing.gate.unsettle();
         restore(self.staging(), backup, std::slice::from_ref(&self.backing))
-            .inspect_err(|_| self.gate.settle())?;
+            .inspect_err(|_| self.backing.gate.settle())?;
         self.reopen();
         self.backup.take().into_iter().for_each(Backup::release);
         Ok(())
@@ -186,6 +192,6 @@ impl<T: Pod> VirtualBuffer<T> {
     }
 
     fn staging(&self) -> &Staging {
-        self.allocation().origin().device().staging()
+        &self.backing.staging
     }
 }

@@ -1,16 +1,17 @@
 //! The driver's handles behind one virtual buffer, and keeping the buffer's extent within them.
 #![allow(unsafe_code)]
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use cuda_driver::{DevicePtr, Location, PhysicalMemory};
+use cuda_driver::{Access, DevicePtr, Location, PhysicalMemory};
 
 use super::VirtualBuffer;
-use super::chunks::{Chunk, Supply};
-use crate::backing::{Addresses, Grant, MappedRun};
+use super::chunks::{Chunk, Placeholder, Supply};
+use crate::backing::{Addresses, Grant, MappedRun, Staging};
 use crate::base::{Guard, MemoryHolder, Mutex, Rank, Result, Usage};
-use crate::context::{Account, Gpu, Guarded, Label, LedgerEntry, Teardown};
+use crate::context::{Account, Gate, Gpu, Guarded, Label, LedgerEntry, Teardown};
 use crate::memory::{Allocation, Buffer, Devices, Extent, FreeWhen, Freed, Owner, Readiness};
 use crate::runtime::Stream;
 
@@ -27,6 +28,11 @@ pub(super) struct Backing {
     ledger: LedgerEntry,
     /// The physical memory that it holds.
     pub(super) account: Arc<Account>,
+    /// Closed while it sleeps by itself or is remapped, to keep the driver from looking at its
+    /// graphs' nodes.
+    pub(super) gate: Arc<Gate>,
+    /// That of its stream's device.
+    pub(super) staging: Arc<Staging>,
 }
 
 #[derive(Debug, Default)]
@@ -53,7 +59,7 @@ pub(super) struct Run {
     pub(super) chunks: Vec<Option<Chunk>>,
     /// One chunk that stands behind all the addresses that are not committed, so that nothing can
     /// fault there.
-    pub(super) placeholder: Option<Chunk>,
+    pub(super) placeholder: Option<Placeholder>,
     /// How many of `chunks` are `None`.
     pub(super) uncommitted: usize,
 }
@@ -65,13 +71,26 @@ impl Run {
     ) -> Self {
         let chunks = Vec::from_iter(chunks);
         let uncommitted = chunks.iter().filter(|chunk| chunk.is_none()).count();
+        let placeholder = placeholder.map(Placeholder::new);
         Self { mapped: MappedRun::default(), chunks, placeholder, uncommitted }
     }
 
     /// What is mapped for each of its chunks.
     pub(super) fn memories(&self) -> impl Iterator<Item = Arc<PhysicalMemory>> {
-        let chunks = self.chunks.iter().filter_map(|it| it.as_ref().or(self.placeholder.as_ref()));
+        let chunks =
+            self.chunks.iter().filter_map(|it| it.as_ref().or(self.placeholder.as_deref()));
         chunks.map(|chunk| chunk.memory.clone())
+    }
+
+    /// For a run that has just been taken, the places of the chunks that hold an earlier user's data.
+    pub(super) fn recycled(&self) -> Vec<usize> {
+        let is_recycled = |chunk: &Option<Chunk>| chunk.as_ref().is_some_and(|it| it.is_recycled);
+        let mut places =
+            Vec::from_iter((0..self.chunks.len()).filter(|&it| is_recycled(&self.chunks[it])));
+        if self.placeholder.as_ref().is_some_and(|it| it.is_recycled) {
+            places.extend(self.chunks.iter().position(Option::is_none));
+        }
+        places
     }
 
     pub(super) fn append(&mut self, next: Self) {
@@ -99,13 +118,15 @@ impl Backing {
         alignment: usize,
         addresses: Addresses,
         label: Label,
+        staging: Arc<Staging>,
     ) -> Arc<Self> {
         let (gpu, holder) = (&supply.spec().gpu, supply.spec().holder(HOLDER, Usage::default()));
         let is_nested = holder.is_nested || supply.pool().is_some();
         let account = gpu.open_account(MemoryHolder { label, is_nested, ..holder });
         let ledger = gpu.ledger().enter(HOLDER, addresses.bytes());
         let space = Mutex::new(Rank::VirtualBuffer, Space { addresses, ..Space::default() });
-        Arc::new(Self { space: gpu.guard(space), supply, grants, alignment, ledger, account })
+        let (space, gate) = (gpu.guard(space), Arc::default());
+        Arc::new(Self { space, supply, grants, alignment, ledger, account, gate, staging })
     }
 
     pub(super) fn space(&self) -> Guard<'_, Space> {
@@ -114,6 +135,29 @@ impl Backing {
 
     pub(super) fn gpu(&self) -> &Gpu {
         &self.supply.spec().gpu
+    }
+
+    /// Zeroes the chunks at `places` in `run`, and waits for that. No work uses them.
+    pub(super) fn zero_chunks(&self, run: &MappedRun, places: &[usize]) -> Result<()> {
+        let size = self.supply.spec().size;
+        let adjacent = places.chunk_by(|lower, upper| lower + 1 == *upper);
+        let bytes = adjacent.map(|places| places[0] * size..(places[0] + places.len()) * size);
+        self.zero(run, &Vec::from_iter(bytes))
+    }
+
+    /// Like [`Backing::zero_chunks`], for ranges of bytes from the start of `run`.
+    pub(super) fn zero(&self, run: &MappedRun, ranges: &[Range<usize>]) -> Result<()> {
+        if ranges.is_empty() {
+            return Ok(());
+        }
+        // The first grant is that of the stream's device.
+        let own @ (device, access) = self.grants[0];
+        if access == Access::ReadWrite {
+            return self.staging.zero(run, ranges);
+        }
+        run.set_access(&[(device, Access::ReadWrite)])?;
+        let zeroed = self.staging.zero(run, ranges);
+        run.set_access(&[own]).and(zeroed)
     }
 
     /// Call after each change of the run. It lets go of a placeholder that stands in for nothing.
@@ -167,6 +211,7 @@ impl<T: Pod> VirtualBuffer<T> {
                 && (mapped.bytes() == 0 || mapped.start() == start)
         );
         self.backing.ledger.set(bytes);
+        self.allocation().resource().set_element_bytes(space.bytes);
         // SAFETY: the elements are mapped, and a reservation is aligned for them. Chunks are unmapped
         // only from past the elements, or behind a bar.
         unsafe { self.buffer.set_extent(start, bytes, len) };
@@ -180,6 +225,7 @@ impl<T: Pod> VirtualBuffer<T> {
         space.run.uncommitted -= unmapped.iter().filter(|chunk| chunk.is_none()).count();
         self.backing.note_run(&mut space.run);
         drop((space, unmapped));
+        self.allocation().resource().note_committed(count * self.chunk_size()..usize::MAX);
         Ok(())
     }
 }

@@ -75,7 +75,8 @@ impl<T: Pod> Loan<'_, T> {
         let Some(mut buffer) = self.buffer.take() else { return Ok(()) };
         let in_graph = buffer.allocation().resource().use_by_graphs()?.is_some();
         buffer.allocation().resource().forget_open_captures();
-        let ordered = self.stream.acquire_access(buffer.view_mut().access());
+        let ordered =
+            self.stream.outside_capture(|_| self.stream.acquire_access(buffer.view_mut().access()));
         let resource = buffer.allocation().resource();
         resource.set_bar(Some(Bar(
             ErrorKind::InUse,

@@ -29,7 +29,7 @@ impl<P: Progress> ByStream<P> {
         }
         // Memory that is only ever read, such as weights, must not collect every stream there was.
         if self.0.len() == self.0.capacity() {
-            self.0.retain(|ticket| !ticket.is_known_finished());
+            self.0.retain(|ticket| !ticket.is_settled());
             self.0.reserve(self.0.len());
         }
         let (Ok(at) | Err(at)) = self.find(timeline.id());
@@ -65,10 +65,10 @@ impl<P: Progress> Accesses<P> {
         reads.chain(self.writes.0.iter().map(|ticket| (ticket, Use::Write)))
     }
 
-    /// The work that conflicts with `usage`, and may not have finished.
+    /// The work that conflicts with `usage`, and is not [settled](Ticket::is_settled).
     pub(super) fn conflicting(&self, usage: Use) -> impl Iterator<Item = &Ticket<P>> {
         let reads = if usage == Use::Write { &self.reads.0[..] } else { &[] };
-        self.writes.0.iter().chain(reads).filter(|ticket| !ticket.is_known_finished())
+        self.writes.0.iter().chain(reads).filter(|ticket| !ticket.is_settled())
     }
 }
 

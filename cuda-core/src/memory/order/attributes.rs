@@ -20,6 +20,8 @@ pub(super) enum Flag {
     Discarded = 1 << 35,
     /// It is only read from now on, by the streams among its tracker's readers.
     Frozen = 1 << 36,
+    /// Some of its elements are not committed.
+    Sparse = 1 << 37,
 }
 
 impl Attributes {

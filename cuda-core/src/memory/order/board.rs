@@ -11,11 +11,15 @@ use std::sync::Arc;
 
 use super::Bar;
 use super::groups::{GraphId, Groups, MemberId, Uses};
+use super::use_log::Changes;
 use crate::base::{Backoff, Epoch, Rank, ThreadKey};
 use crate::context::{BiasedLock, DriverState, Progress, StreamId, Tickets, Timeline};
 use crate::runtime::Stream;
 
-pub(super) struct Board<P = Timeline>(BiasedLock<BoardState<P>>);
+pub(super) struct Board<P = Timeline> {
+    state: BiasedLock<BoardState<P>>,
+    pub(super) changes: Changes,
+}
 
 struct BoardState<P> {
     groups: Groups<P>,
@@ -57,7 +61,7 @@ impl Board {
 impl<P> Default for Board<P> {
     fn default() -> Self {
         let state = BoardState { groups: Groups::default(), turns: Vec::new(), last_number: 0 };
-        Self(BiasedLock::new(Rank::Board, state))
+        Self { state: BiasedLock::new(Rank::Board, state), changes: Changes::default() }
     }
 }
 
@@ -86,7 +90,7 @@ impl<P: Progress> BoardState<P> {
 
 impl<P: Progress> Board<P> {
     pub(super) fn with_groups<R>(&self, work: impl FnOnce(&mut Groups<P>) -> R) -> R {
-        work(&mut self.0.lock().groups)
+        work(&mut self.state.lock().groups)
     }
 
     pub(super) fn set_bar(&self, member: MemberId, bar: Option<Bar>) {
@@ -124,7 +128,7 @@ impl<P: Progress> Board<P> {
         work: Work,
         then: impl FnOnce(&mut Groups<P>, &Work) -> R,
     ) -> (Turn<'_, P>, R) {
-        let (mut state, mut backoff) = (self.0.lock(), Backoff::default());
+        let (mut state, mut backoff) = (self.state.lock(), Backoff::default());
         state.last_number += 1;
         let number = state.last_number;
         state.turns.push(Request { number, thread: ThreadKey::current(), is_granted: false, work });
@@ -138,7 +142,7 @@ impl<P: Progress> Board<P> {
             }
             drop(state);
             backoff.pause();
-            state = self.0.lock();
+            state = self.state.lock();
         }
     }
 }
@@ -147,7 +151,7 @@ impl<P: Progress> Turn<'_, P> {
     /// Ends the turn of work that has been queued, up to `epoch` of `timeline`.
     #[inline]
     pub(super) fn finish(self, timeline: &Arc<P>, epoch: Epoch) {
-        let mut state = self.board.0.lock();
+        let mut state = self.board.state.lock();
         let at = state.position(self.number);
         let is_last = at + 1 == state.turns.len();
         let ended = if is_last { state.turns.swap_remove(at) } else { state.turns.remove(at) };
@@ -163,7 +167,7 @@ impl<P: Progress> Turn<'_, P> {
 
 impl<P: Progress> Drop for Turn<'_, P> {
     fn drop(&mut self) {
-        let mut state = self.board.0.lock();
+        let mut state = self.board.state.lock();
         let at = state.position(self.number);
         state.turns.remove(at);
     }

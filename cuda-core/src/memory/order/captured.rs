@@ -8,7 +8,7 @@ use smallvec::{SmallVec, smallvec};
 use super::accesses::Accesses;
 use super::groups::MemberId;
 use super::holdings::{Hold, Part, Users};
-use super::{ASLEEP, Access, Bar, Holdings, Resource, Tracker, Use};
+use super::{ASLEEP, Access, Bar, Holdings, Resource, Runs, Tracker, Use, UseLog};
 use crate::base::{Backoff, Epoch, ErrorKind, Mutex, Rank, Result};
 use crate::context::{Pass, StreamId, Tickets};
 use crate::memory::free::Memory;
@@ -24,6 +24,7 @@ pub(crate) struct Captured(Mutex<Contents>);
 #[derive(Default)]
 struct Contents {
     used: FxHashMap<MemberId, Used>,
+    log: UseLog,
     /// The branch of each launch that can be changed.
     launches: Vec<StreamId>,
     /// Whether the last of those is being recorded.
@@ -130,18 +131,26 @@ impl Captured {
         branch: &Stream,
         access: Access<'_>,
     ) -> Result<Option<Pass>> {
-        let (Access { resource, usage }, id) = (access, access.resource.tracker().id());
+        let (resource, usage) = (access.resource(), access.usage);
+        let id = resource.tracker().id();
         let made_it = |capture: &Capture| {
             Self::of(capture).0.lock().used.get(&id).is_some_and(|it| it.is_temporary)
         };
         let mut pass = None;
-        if !made_it(capture) && !capture.ancestors().any(|capture| made_it(capture)) {
+        let is_temporary = made_it(capture) || capture.ancestors().any(|capture| made_it(capture));
+        if !is_temporary {
             access.check_can_be_held()?;
             // A sleep waits for the streams that a gate knows, which it cannot do for a branch.
             let outside = capture.outside().timeline();
             pass = resource.gate().map(|gate| gate.enter(outside).ok_or(ASLEEP)).transpose()?;
         }
-        Self::of(capture).0.lock().add(branch, id, usage, || Hold::new(resource, usage))?;
+        let mut contents = Self::of(capture).0.lock();
+        contents.add(branch, id, usage, || Hold::new(resource, usage))?;
+        if !is_temporary && contents.is_in_launch {
+            contents.log.add_to_last_launch(&access);
+        } else if !is_temporary {
+            contents.log.add_use(&access);
+        }
         Ok(pass)
     }
 
@@ -151,6 +160,11 @@ impl Captured {
         holdings.holds.iter().try_for_each(|hold| {
             contents.add(branch, hold.tracker.id(), hold.usage(), || hold.share(hold.usage()))
         })
+    }
+
+    /// Notes the order of the uses that [`Captured::declare_all`] was given for one node.
+    pub(crate) fn log_choice(&self, arms: Vec<UseLog>, runs: Runs) {
+        self.0.lock().log.add_choice(arms, runs);
     }
 
     /// Puts what `launch` declares down to a launch that can be changed, and returns its number.
@@ -163,6 +177,7 @@ impl Captured {
         let mut contents = self.0.lock();
         let index = contents.launches.len();
         contents.launches.push(branch.id());
+        contents.log.add_launch();
         contents.is_in_launch = true;
         drop(contents);
         let outcome = launch();
@@ -230,10 +245,11 @@ impl Captured {
     }
 
     /// Takes all that a sealed capture has used.
-    pub(crate) fn finish(&self) -> Holdings {
+    pub(crate) fn finish(&self) -> (Holdings, UseLog) {
         let mut contents = self.0.lock();
         let users = (!contents.launches.is_empty()).then(|| Box::new(contents.users()));
         let used = std::mem::take(&mut contents.used);
+        let log = std::mem::take(&mut contents.log);
         drop(contents);
         let end = |Used { hold, is_temporary, .. }| {
             if !is_temporary && hold.usage() == Use::Write {
@@ -242,7 +258,7 @@ impl Captured {
             }
             hold
         };
-        Holdings { holds: used.into_values().map(end).collect(), users }
+        (Holdings { holds: used.into_values().map(end).collect(), users }, log)
     }
 }
 

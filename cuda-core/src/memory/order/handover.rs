@@ -1,5 +1,6 @@
 //! Passing a resource's ordering on: to its parts, or to any number of readers.
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::attributes::Flag;
@@ -32,14 +33,16 @@ impl Resource {
         self.prepare_handover("split", None)
     }
 
-    /// Orders a new part after all that has used `whole`.
-    pub(in crate::memory) fn inherit(&self, whole: &Self) {
-        let whole = whole.lock();
+    /// Orders a new part, which is `bytes` of `whole`, after all that has used that.
+    pub(in crate::memory) fn inherit(&self, whole: &Self, bytes: Range<usize>) {
+        let mut whole = whole.lock();
+        let contents = whole.contents().of_part(bytes);
         let (accesses, gate, is_read_only) =
             (whole.accesses.clone(), whole.gate.clone(), whole.is_read_only);
         drop(whole);
         let mut tracked = self.lock();
         (tracked.accesses, tracked.gate, tracked.is_read_only) = (accesses, gate, is_read_only);
+        tracked.contents = contents;
         tracked.refresh(&self.key);
     }
 
@@ -48,10 +51,12 @@ impl Resource {
         self.lock().accesses.record(&work.timeline, work.epoch, Use::Read);
     }
 
-    /// The caller owns the resource, and will only read it from now on.
-    pub(in crate::memory) fn freeze(&self) -> Result<()> {
+    /// The caller owns the resource, and will only read its first `bytes` from now on.
+    pub(in crate::memory) fn freeze(&self, bytes: usize) -> Result<()> {
         self.prepare_handover("frozen", Some(Use::Read))?;
         let mut tracked = self.lock();
+        tracked.contents().limit_to(bytes);
+        tracked.contents.check_none_lost()?;
         let writes = tracked.accesses.close_writes();
         (tracked.is_read_only, tracked.is_frozen) = (true, true);
         tracked.refresh(&self.key);

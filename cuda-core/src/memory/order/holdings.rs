@@ -151,7 +151,7 @@ impl Holdings {
     ) -> Result<Option<Self>> {
         let users = self.users.as_ref().expect("a graph with a launch node knows its users");
         let (old, id) =
-            (&users.parts[launch], |access: &Access<'_>| access.resource.tracker().id());
+            (&users.parts[launch], |access: &Access<'_>| access.resource().tracker().id());
         let mut new = Part::new(old.branch);
         accesses.iter().for_each(|access| new.add(id(access), access.usage));
         if new.uses == old.uses {
@@ -163,7 +163,7 @@ impl Holdings {
                 access.check_driver(driver)?;
                 access.check_can_be_held()?;
                 users.check_new_use(old.branch, id(access), access.usage)?;
-                added.insert(id(access), Hold::new(access.resource, access.usage));
+                added.insert(id(access), Hold::new(access.resource(), access.usage));
             }
         }
         let mut users = users.clone();

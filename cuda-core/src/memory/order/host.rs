@@ -9,24 +9,41 @@ use crate::context::{Ticket, Tickets};
 
 const LENT_TO_HOST: Bar = Bar(ErrorKind::InUse, "the host is using one of the graph's buffers");
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Purpose {
+    /// The host will see the elements, so it must hear if the work on them failed.
+    HostUse,
+    /// The memory will be taken away, so work that was queued through its address counts too.
+    Remapping,
+}
+
 impl Resource {
-    /// Blocks until the work that conflicts with `usage` has finished, replays included. It holds
-    /// no lock meanwhile: the caller's borrow keeps conflicting uses away.
-    fn wait_on_host(&self, usage: Use, counts_unseen_work: bool) -> Result<()> {
-        self.wait_and_then(usage, counts_unseen_work, drop).map(drop)
+    /// Blocks until the host may use all the elements.
+    fn wait_for_host_use(&self, usage: Use) -> Result<()> {
+        if usage == Use::Read {
+            self.lock().contents().check_none_lost()?;
+        }
+        self.wait_and_then(usage, Purpose::HostUse, drop)?;
+        if usage == Use::Write {
+            self.lock().contents().note_write_of_all();
+        }
+        Ok(())
     }
 
+    /// Blocks until the work that conflicts with `usage` has finished, replays included. It holds
+    /// no lock meanwhile: the caller's borrow keeps conflicting uses away.
+    ///
     /// `keep` gets the turn that holds replays off, if there is one, before the wait.
     fn wait_and_then<'a, K>(
         &'a self,
         usage: Use,
-        counts_unseen_work: bool,
+        purpose: Purpose,
         keep: impl FnOnce(Turn<'a>) -> K,
     ) -> Result<Option<K>> {
         let mut kept = None;
         let tracked = self.lock();
         let mut earlier: Tickets = tracked.accesses.conflicting(usage).cloned().collect();
-        if counts_unseen_work && self.is_exposed() {
+        if purpose == Purpose::Remapping && self.is_exposed() {
             earlier.push(tracked.home.timeline().ticket());
         }
         let needs_turn = tracked.needs_turn(usage);
@@ -40,7 +57,12 @@ impl Resource {
         }
         if !earlier.is_empty() {
             earlier.iter().try_for_each(Ticket::wait)?;
-            self.lock().accesses.settle(usage);
+            if purpose == Purpose::HostUse {
+                earlier.iter().try_for_each(Ticket::report_failure)?;
+            }
+            if earlier.iter().all(Ticket::is_settled) {
+                self.lock().accesses.settle(usage);
+            }
         }
         Ok(kept)
     }
@@ -49,7 +71,7 @@ impl Resource {
     /// replays off it too, bar it first.
     pub(crate) fn wait_until_unused(&self) -> Result<()> {
         self.origin().driver().check_process()?;
-        self.wait_on_host(Use::Write, true)
+        self.wait_and_then(Use::Write, Purpose::Remapping, drop).map(drop)
     }
 
     /// Runs `work` while no queued work uses the memory, which the caller has borrowed mutably. Other
@@ -57,7 +79,7 @@ impl Resource {
     pub(crate) fn while_unused<R>(&self, work: impl FnOnce() -> Result<R>) -> Result<R> {
         // Most of the waiting is done before replays are held up.
         self.wait_until_unused()?;
-        let _turn = self.wait_and_then(Use::Write, true, |turn| turn)?;
+        let _turn = self.wait_and_then(Use::Write, Purpose::Remapping, |turn| turn)?;
         work()
     }
 
@@ -66,14 +88,15 @@ impl Resource {
     pub(crate) fn admit_host(&self, usage: Use) -> Result<()> {
         let by_graphs = self.use_by_graphs()?;
         self.lock().check_usable_now(usage)?;
-        if by_graphs == Some(Use::Write) {
-            return Err(Error::of(
-                ErrorKind::InUse,
-                "a graph writes this buffer and could be replayed under the slice; use \
-                 with_host_slice",
-            ));
+        if let Some(theirs) = by_graphs.filter(|theirs| theirs.conflicts_with(usage)) {
+            let verb = if theirs == Use::Write { "writes" } else { "reads" };
+            let problem = format!(
+                "a graph {verb} this buffer and could be replayed under the slice; use \
+                 with_host_slice"
+            );
+            return Err(Error::of(ErrorKind::InUse, problem));
         }
-        self.wait_on_host(usage, false)
+        self.wait_for_host_use(usage)
     }
 
     /// Runs `work` once the host may write the memory, and refuses replays meanwhile.
@@ -88,6 +111,6 @@ impl Resource {
         self.lock().check_usable_now(Use::Write)?;
         self.set_bar(Some(LENT_TO_HOST));
         let _loan = HostLoan(self);
-        self.wait_on_host(Use::Write, false).map(|()| work())
+        self.wait_for_host_use(Use::Write).map(|()| work())
     }
 }

@@ -8,10 +8,12 @@
 //! that is sound because a write holds `&mut`, and views stay on one thread: every earlier use is
 //! queued by then. A replay borrows nothing, so it takes turns with them on the [`board`].
 
+mod access;
 mod accesses;
 mod attributes;
 mod board;
 mod captured;
+mod contents;
 mod groups;
 mod handover;
 mod holdings;
@@ -27,16 +29,19 @@ mod resource;
 mod submission;
 mod token;
 mod tracker;
+mod use_log;
 
+pub(crate) use access::Access;
 pub(crate) use captured::{Captured, OpenBody};
+pub(crate) use contents::note_discard;
 pub(crate) use holdings::Holdings;
 pub(crate) use loan::Loan;
 pub(crate) use peer_uses::{Engine, PeerUse};
 pub(crate) use replays::Replays;
-pub(super) use resource::Resource;
-pub(crate) use submission::Access;
+pub(crate) use resource::Resource;
 pub(crate) use token::Token;
 pub(super) use tracker::Tracker;
+pub(crate) use use_log::{Runs, UseLog};
 
 use crate::base::{Error, ErrorKind};
 

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use super::board::Board;
 use super::groups::GraphId;
-use super::{ASLEEP, Holdings, PeerUse};
+use super::use_log::ChangeCount;
+use super::{ASLEEP, Access, Holdings, PeerUse, UseLog};
 use crate::base::Result;
 use crate::context::{DriverState, Gate, StreamId, Ticket};
 use crate::runtime::{Operation, Stream};
@@ -14,6 +15,11 @@ pub(crate) struct Replays {
     id: GraphId,
     shared: Arc<DriverState>,
     holdings: Holdings,
+    log: UseLog,
+    /// The count at which the log last passed its check, unless the graph has changed since.
+    checked_at: Option<ChangeCount>,
+    /// Whether that check left some of the held bytes lost.
+    holds_lost: bool,
     /// The last replay from before the graph held just these.
     inherited: Option<Ticket>,
     /// Those of the arenas that its resources are in, each once.
@@ -24,7 +30,7 @@ pub(crate) struct Replays {
 }
 
 impl Replays {
-    pub(crate) fn new(shared: &Arc<DriverState>, holdings: Holdings) -> Self {
+    pub(crate) fn new(shared: &Arc<DriverState>, holdings: Holdings, log: UseLog) -> Self {
         let (board, holds) = (Board::of_driver(shared), &holdings.holds);
         let held = holds.iter().map(|hold| (hold.tracker.id(), hold.usage()));
         let (id, mut gates) = (board.with_groups(|groups| groups.add_graph(held)), Vec::new());
@@ -33,7 +39,7 @@ impl Replays {
             let (tracked, member) = (tracker.state.lock(), tracker.id());
             board.with_groups(|groups| {
                 for (ticket, theirs) in tracked.accesses.iter() {
-                    if theirs.conflicts_with(usage) && !ticket.is_known_finished() {
+                    if theirs.conflicts_with(usage) && !ticket.is_settled() {
                         groups.note_earlier_use(member, theirs, ticket);
                     }
                 }
@@ -52,6 +58,9 @@ impl Replays {
             shared: shared.clone(),
             peer_uses,
             holdings,
+            log,
+            checked_at: None,
+            holds_lost: false,
             inherited: None,
             gates,
             known_to_gates: None,
@@ -62,10 +71,25 @@ impl Replays {
         &self.holdings
     }
 
+    pub(crate) fn log(&self) -> &UseLog {
+        &self.log
+    }
+
+    /// Notes the new arguments of a launch, which the graph holds.
+    pub(crate) fn set_launch(&mut self, number: usize, accesses: &[Access<'_>]) {
+        self.log.set_launch(number, accesses);
+        self.checked_at.take_if(|_| self.holds_lost);
+    }
+
+    pub(crate) fn set_enabled(&mut self, number: usize, is_enabled: bool) {
+        self.log.set_enabled(number, is_enabled);
+        self.checked_at.take_if(|_| self.holds_lost);
+    }
+
     /// Goes on with other holdings, and returns what the replays so far need kept. The driver orders
     /// the launches of one graph, so the later ones follow those.
     pub(crate) fn change_to(&mut self, holdings: Holdings) -> Self {
-        let mut next = Self::new(&self.shared, holdings);
+        let mut next = Self::new(&self.shared, holdings, std::mem::take(&mut self.log));
         next.inherited = self.last();
         std::mem::replace(self, next)
     }
@@ -78,7 +102,7 @@ impl Replays {
         launch: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
         stream.gpu().check_not_in_callback()?;
-        let (operation, timeline) = (stream.begin()?, stream.timeline());
+        let (operation, timeline) = (stream.begin_work()?, stream.timeline());
         let mut passes = Vec::new();
         if !matches!(operation, Operation::Counted(_)) || self.known_to_gates != Some(stream.id()) {
             for gate in &self.gates {
@@ -86,9 +110,17 @@ impl Replays {
             }
             self.known_to_gates = Some(stream.id());
         }
-        let (turn, earlier) = Board::of_driver(&self.shared).begin_replay(self.id, stream.id())?;
-        earlier.iter().try_for_each(|ticket| stream.queue().wait_for(ticket))?;
+        let board = Board::of_driver(&self.shared);
+        let (turn, earlier) = board.begin_replay(self.id, stream.id())?;
+        let changes = Some(board.changes.count_for(&self.log));
+        let outcome = (self.checked_at != changes).then(|| self.log.check(&self.holdings));
+        let outcome = outcome.transpose()?;
+        earlier.iter().try_for_each(|ticket| stream.queue().depend_on(ticket))?;
         launch()?;
+        if let Some(outcome) = outcome {
+            self.holds_lost = outcome.commit(&self.holdings);
+            self.checked_at = changes;
+        }
         turn.finish(timeline, timeline.now());
         Ok(())
     }

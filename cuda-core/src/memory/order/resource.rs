@@ -9,7 +9,7 @@ use super::key::Key;
 use super::tracker::{Tracked, Tracker};
 use super::{Bar, Use};
 use crate::base::{Epoch, Guard, MemoryKind, Result};
-use crate::context::{Gate, StreamId};
+use crate::context::{Gate, Generation};
 use crate::runtime::{HeapSlot, Stream};
 
 #[derive(Debug)]
@@ -34,7 +34,7 @@ impl Resource {
     ) -> Self {
         Self {
             // Every use of host-visible memory is followed by an event, for the host to wait on.
-            key: Key::new((!kind.is_host_visible()).then(|| (origin.id(), Use::Write))),
+            key: Key::new((!kind.is_host_visible()).then(|| (origin.generation(), Use::Write))),
             last_use: AtomicU64::new(busy_until.0),
             attributes: Attributes::new(kind, heap),
             origin,
@@ -61,12 +61,12 @@ impl Resource {
 
     /// Whether `stream` may make such a use with no further ordering.
     #[inline(always)]
-    pub(super) fn admits(&self, stream: StreamId, usage: Use) -> bool {
+    pub(super) fn admits(&self, stream: Generation, usage: Use) -> bool {
         self.key.admits(stream, usage) || (usage == Use::Read && self.has_reader(stream))
     }
 
     #[inline]
-    fn has_reader(&self, stream: StreamId) -> bool {
+    fn has_reader(&self, stream: Generation) -> bool {
         let readers = self.tracker.get().and_then(|tracker| tracker.readers.get());
         readers.is_some_and(|readers| readers.contains(stream))
     }
@@ -137,7 +137,8 @@ impl Resource {
 
     pub(in crate::memory) fn tracker(&self) -> &Arc<Tracker> {
         let gate = || self.origin.heaps().gate(self.attributes.heap());
-        self.tracker.get_or_init(|| Tracker::new(&self.origin, self.kind(), gate()))
+        self.tracker
+            .get_or_init(|| Tracker::new(&self.origin, self.kind(), gate(), self.key.generation()))
     }
 
     /// The tracker's state, with the uses that the key has admitted.

@@ -2,48 +2,16 @@
 
 use std::sync::Arc;
 
-use cuda_driver::Driver;
 use smallvec::SmallVec;
 
 use super::board::{Board, OwnedTurn, Turn};
 use super::captured::Captured;
 use super::groups::Uses;
-use super::{ASLEEP, Loan, Resource, Use};
+use super::{ASLEEP, Access, Loan, Use};
 use crate::backing::Lead;
-use crate::base::{Epoch, Error, Result};
+use crate::base::{Epoch, Result};
 use crate::context::{Pass, Ticket, Tickets};
 use crate::runtime::{Capture, Operation, Stream};
-
-/// One use of a resource. For a write, its maker holds the resource borrowed mutably.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Access<'a> {
-    pub(in crate::memory) resource: &'a Resource,
-    pub(in crate::memory) usage: Use,
-}
-
-impl Access<'_> {
-    #[inline]
-    pub(crate) fn with_usage(self, usage: Use) -> Self {
-        Self { usage, ..self }
-    }
-
-    pub(super) fn check_driver(&self, driver: &Driver) -> Result<()> {
-        if self.resource.origin().driver() != driver {
-            return Err(Error::invalid("the buffer and the stream belong to different drivers"));
-        }
-        Ok(())
-    }
-
-    /// Whether a graph may be given this use now.
-    pub(super) fn check_can_be_held(&self) -> Result<()> {
-        let tracked = self.resource.lock();
-        tracked.check_usable(self.usage)?;
-        if tracked.gate.as_ref().is_some_and(|gate| gate.is_closed()) {
-            return Err(ASLEEP.into());
-        }
-        Ok(())
-    }
-}
 
 /// An operation that is ordered after the work that conflicts with its accesses. Queue it on
 /// [`Submission::raw`], and drop this once it is all queued.
@@ -66,6 +34,14 @@ struct Checked<'s> {
     needs_mark: bool,
 }
 
+/// What is left to do for an access that a tracker has admitted.
+struct Admitted {
+    /// Replays conflict with it too.
+    needs_turn: bool,
+    /// Some of the resource's bytes were lost to a discard.
+    has_lost: bool,
+}
+
 impl Stream {
     /// Begins an operation that makes exactly these accesses.
     #[inline(always)]
@@ -76,12 +52,12 @@ impl Stream {
     where
         A: Iterator<Item = Access<'s>> + Clone,
     {
-        let (accesses, operation) = (accesses.into_iter(), self.begin()?);
-        let (id, noted) = (self.id(), self.timeline().now());
+        let (accesses, operation) = (accesses.into_iter(), self.begin_work()?);
+        let (generation, noted) = (self.generation(), self.timeline().now());
         let checked = if matches!(operation, Operation::Counted(_))
-            && accesses.clone().all(|access| access.resource.admits(id, access.usage))
+            && accesses.clone().all(|access| access.is_admitted(generation))
         {
-            accesses.clone().for_each(|access| access.resource.note_use(noted));
+            accesses.clone().for_each(|access| access.resource().note_use(noted));
             None
         } else {
             Some(self.admit_all(&operation, noted, &mut accesses.clone())?)
@@ -91,19 +67,20 @@ impl Stream {
 
     /// Orders the stream for work that another library will queue on it.
     pub(crate) fn acquire_access(&self, access: Option<Access<'_>>) -> Result<()> {
-        let operation = self.begin()?;
-        let checked = self.admit_all(&operation, Epoch::OPEN, &mut access.into_iter())?;
+        let operation = self.begin_work()?;
+        let mut accesses = access.map(Access::in_part).into_iter();
+        let checked = self.admit_all(&operation, Epoch::OPEN, &mut accesses)?;
         if let Some(turn) = checked.turn {
             turn.finish(self.timeline(), Epoch::OPEN);
         }
         Ok(())
     }
 
-    /// Like [`Stream::acquire_access`], for work that is queued while the result exists.
+    /// Like [`Stream::acquire_access`], for work that is queued while the result exists. That may be
+    /// a copy in safe code, so every element must be committed.
     #[cfg_attr(not(feature = "cudarc"), expect(dead_code))]
     pub(crate) fn lend_access(&self, access: Option<Access<'_>>) -> Result<Loan> {
-        Capture::check_lender(self);
-        let checked = match self.begin()? {
+        let checked = match self.begin_work()? {
             recorded @ Operation::Recorded(..) => {
                 self.admit_all(&recorded, Epoch::OPEN, &mut access.into_iter())?
             }
@@ -122,7 +99,9 @@ impl Stream {
     ) -> Result<Checked<'s>> {
         self.gpu().check_not_in_callback()?;
         let (mut checked, mut contested) = (Checked::default(), Uses::new());
-        for access @ Access { resource, usage } in accesses {
+        let mut rewrites = SmallVec::<[Access<'_>; 1]>::new();
+        for access in accesses {
+            let resource = access.resource();
             access.check_driver(self.driver())?;
             if let Operation::Recorded(capture, _) = operation {
                 checked.passes.extend(Captured::declare(capture, self, access)?);
@@ -132,23 +111,45 @@ impl Stream {
             if is_gated && let Some(gate) = resource.gate() {
                 checked.passes.push(gate.enter(self.timeline()).ok_or(ASLEEP)?);
             }
-            if resource.admits(self.id(), usage) {
-                if epoch == Epoch::OPEN { resource.expose() } else { resource.note_use(epoch) }
-            } else if self.admit(access, epoch, &mut checked)? {
-                contested.push((resource.tracker().id(), usage));
+            if access.is_admitted(self.generation()) {
+                if epoch == Epoch::OPEN {
+                    resource.expose()
+                } else {
+                    resource.note_use(epoch)
+                }
+                continue;
+            }
+            let admitted = self.admit(access, epoch, &mut checked)?;
+            if admitted.needs_turn {
+                contested.push((resource.tracker().id(), access.usage));
+            }
+            if admitted.has_lost && access.usage == Use::Write {
+                rewrites.push(access);
             }
         }
         if !contested.is_empty() {
             let (turn, replays) = Board::of(self).begin_use(contested, Some(self.id()));
             checked.turn = Some(turn);
-            replays.iter().try_for_each(|replay| self.queue().wait_for(replay))?;
+            replays.iter().try_for_each(|replay| self.queue().depend_on(replay))?;
+        }
+        // Last, so that an operation that is refused restores nothing, and no replay that needs these
+        // bytes can go first.
+        for access in rewrites {
+            let mut tracked = access.resource().lock();
+            tracked.contents().note_write(access.footprint);
+            tracked.refresh(&access.resource().key);
         }
         Ok(checked)
     }
 
-    /// Orders the stream after the conflicting direct uses. Says whether replays conflict too.
-    fn admit(&self, access: Access<'_>, epoch: Epoch, checked: &mut Checked<'_>) -> Result<bool> {
-        let (Access { resource, usage }, id) = (access, self.id());
+    /// Orders the stream after the conflicting direct uses.
+    fn admit(
+        &self,
+        access: Access<'_>,
+        epoch: Epoch,
+        checked: &mut Checked<'_>,
+    ) -> Result<Admitted> {
+        let (resource, usage, id) = (access.resource(), access.usage, self.id());
         let mut tracked = resource.lock();
         tracked.check_usable_now(usage)?;
         let is_home = tracked.home == *self;
@@ -161,30 +162,39 @@ impl Stream {
         if is_new && let Some(gate) = &tracked.gate {
             checked.passes.push(gate.enter(self.timeline()).ok_or(ASLEEP)?);
         }
+        // No discard can come now, until the operation is queued.
+        let is_frozen = tracked.is_frozen;
+        let contents = tracked.contents();
+        contents.limit_to(access.allocation_size());
+        contents.check(usage, access.footprint, is_frozen)?;
+        let has_lost = contents.has_lost();
         if !earlier.is_empty() {
             // The borrow keeps conflicting uses away meanwhile.
             drop(tracked);
-            earlier.iter().rev().try_for_each(|ticket| self.queue().wait_for(ticket))?;
+            earlier.iter().rev().try_for_each(|ticket| self.queue().depend_on(ticket))?;
             tracked = resource.lock();
         }
         // This ticket replaces those waited for, so it must not end before the waits.
-        let epoch = if tracked.is_frozen { Epoch::OPEN } else { epoch.max(self.timeline().now()) };
+        let epoch = if is_frozen { Epoch::OPEN } else { epoch.max(self.timeline().now()) };
         tracked.accesses.admit(self.timeline(), epoch, usage);
-        resource.tracker().readers.get().inspect(|readers| readers.insert(id));
+        if let Some(readers) = resource.tracker().readers.get().filter(|_| !has_lost) {
+            readers.insert(self.generation());
+        }
         let moves_home = usage == Use::Write && !is_home;
         let old_home = moves_home.then(|| std::mem::replace(&mut tracked.home, self.for_buffer()));
         tracked.refresh(&resource.key);
         let needs_turn = tracked.needs_turn(usage);
         drop((tracked, old_home));
         checked.needs_mark |= resource.kind().is_host_visible();
-        Ok(needs_turn)
+        Ok(Admitted { needs_turn, has_lost })
     }
 
     /// Notes the accesses again, as another thread ended the epoch while they were being queued.
     #[cold]
     fn note_again(&self, epoch: Epoch, accesses: &mut dyn Iterator<Item = Access<'_>>) {
-        for Access { resource, usage } in accesses {
-            if resource.admits(self.id(), usage) {
+        for access in accesses {
+            let (resource, usage) = (access.resource(), access.usage);
+            if resource.admits(self.generation(), usage) {
                 resource.note_use(epoch);
             } else {
                 resource.lock().accesses.record(self.timeline(), epoch, usage);

@@ -4,12 +4,13 @@ use std::sync::{Arc, OnceLock};
 
 use super::accesses::Accesses;
 use super::board::Board;
+use super::contents::Contents;
 use super::groups::MemberId;
 use super::key::Key;
 use super::readers::Readers;
 use super::{Bar, Use};
 use crate::base::{Epoch, Error, ErrorKind, MemoryKind, Mutex, Rank, Result};
-use crate::context::Gate;
+use crate::context::{Gate, Generation};
 use crate::memory::free::{Memory, PendingFree};
 use crate::runtime::Stream;
 
@@ -39,6 +40,8 @@ pub(super) struct Tracked {
     pub(super) bar: Option<Bar>,
     pub(super) is_read_only: bool,
     pub(super) is_frozen: bool,
+    /// Reach it through [`Tracked::contents`].
+    pub(super) contents: Contents,
     kind: MemoryKind,
     /// Dropped after the memory has been freed.
     guards: Vec<Box<dyn Send + Sync>>,
@@ -47,7 +50,12 @@ pub(super) struct Tracked {
 }
 
 impl Tracker {
-    pub(super) fn new(origin: &Stream, kind: MemoryKind, gate: Option<Arc<Gate>>) -> Arc<Self> {
+    pub(super) fn new(
+        origin: &Stream,
+        kind: MemoryKind,
+        gate: Option<Arc<Gate>>,
+        made_in: Generation,
+    ) -> Arc<Self> {
         // A capture's stream runs nothing, so it is no home for the uses outside the graph.
         let home = origin.outside().for_buffer();
         let tracked = Tracked {
@@ -62,6 +70,7 @@ impl Tracker {
             bar: None,
             is_read_only: false,
             is_frozen: false,
+            contents: Contents::new(made_in),
             kind,
             guards: Vec::new(),
             orphan: None,
@@ -152,10 +161,20 @@ impl Tracked {
         Ok(())
     }
 
-    /// Opens the key to what the home stream may now do unseen.
+    /// What it holds, once any discard since the last look has been taken in.
+    pub(super) fn contents(&mut self) -> &mut Contents {
+        if let Some(gate) = self.own_gate.as_ref().or(self.gate.as_ref()) {
+            self.contents.catch_up(gate.last_discard());
+        }
+        &mut self.contents
+    }
+
+    /// Recomputes which stream may skip this lock, and for what.
     pub(super) fn refresh(&mut self, key: &Key) {
-        let home = self.home.id();
-        let is_closed = self.kind.is_host_visible()
+        // Read before the contents, so that a discard in between leaves the key stale, and not open.
+        let (home, generation) = (self.home.id(), self.home.generation());
+        let is_closed = self.contents().has_lost()
+            || self.kind.is_host_visible()
             || self.is_frozen
             || self.bar.is_some()
             || self.needs_turn(Use::Read);
@@ -163,6 +182,6 @@ impl Tracked {
             || self.needs_turn(Use::Write)
             || self.accesses.has_readers_besides(home);
         self.keyed_use = if is_closed || reads_only { Use::Read } else { Use::Write };
-        key.set((!is_closed).then_some((home, self.keyed_use)));
+        key.set((!is_closed).then_some((generation, self.keyed_use)));
     }
 }

@@ -71,7 +71,7 @@ impl<'a> Passed<'a> {
     /// For `Use::Write`, the argument that gives the view holds the memory borrowed mutably.
     #[inline]
     pub(crate) fn memory<T: Pod>(view: View<'a, T>, usage: Use) -> Self {
-        let memory = view.access().map(|access| access.with_usage(usage));
+        let memory = view.access().map(|access| access.with_usage(usage).in_part());
         let operand = Some((view.allocation(), usage));
         Self { value: Value::Address(view.start()), memory, operand, type_name: "a pointer" }
     }

@@ -41,6 +41,9 @@ impl Stream {
     /// # Safety
     /// - Each argument has its parameter's type.
     /// - The kernel stays within the views that it is given, and writes only the mutable ones.
+    /// - It touches no element of a [`VirtualBuffer`](crate::VirtualBuffer) that is not committed.
+    /// - A mutable view counts as written, so the kernel does not rely on what a
+    ///   [discard](crate::SleepContents::Discard) has left there.
     /// - Other memory that it touches is named by [`Indirect`](crate::Indirect), or else stays
     ///   valid and free of conflicting use until the kernel has run. That includes its globals.
     #[inline]

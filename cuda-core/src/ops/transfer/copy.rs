@@ -6,7 +6,7 @@ use cuda_driver::{BatchedCopy, CopyHints, DevicePtr, PitchedPtr};
 
 use super::{Rows, check_lengths};
 use crate::base::{Error, Result};
-use crate::memory::{Use, View, ViewMut};
+use crate::memory::{Access, Use, View, ViewMut};
 use crate::ops::reach::{Engine, Operand, Route};
 use crate::runtime::Stream;
 
@@ -125,8 +125,9 @@ impl Stream {
         if let Route::Blocked(operand) = route {
             return self.copy_remote(operand, source, target, rows);
         }
-        let submission = self.submit(source.access().into_iter().chain(target.access()))?;
-        let (raw, rows) = (submission.raw(), ByteRows::new(&source, &target, rows));
+        let rows = ByteRows::new(&source, &target, rows);
+        let submission = self.submit(rows.accesses(&source, &target))?;
+        let raw = submission.raw();
         // SAFETY: the rows lie in the views, which the borrows make disjoint. Both uses are declared.
         unsafe {
             rows.copy(
@@ -159,6 +160,17 @@ impl ByteRows {
         let from = PitchedPtr { address: source.start(), pitch: rows.source_pitch * size };
         let to = PitchedPtr { address: target.start(), pitch: rows.target_pitch * size };
         Self { from, to, width: rows.width * size, height: rows.height }
+    }
+
+    /// The uses to declare, which leave out what lies between the rows.
+    pub(super) fn accesses<'a, T: Pod>(
+        &self,
+        source: &View<'a, T>,
+        target: &ViewMut<'a, T>,
+    ) -> impl Iterator<Item = Access<'a>> + Clone + use<'a, T> {
+        let read = source.access().map(|it| it.in_rows(self.width, self.from.pitch, self.height));
+        let write = target.access().map(|it| it.in_rows(self.width, self.to.pitch, self.height));
+        read.into_iter().chain(write)
     }
 
     /// Copies them all at once, or else row by row: the driver limits pitches, and on one device

@@ -40,8 +40,9 @@ impl Stream {
         }
         let (from, to) = (self.sibling(users[0])?, self.sibling(users[1])?);
         let (from, to) = (from.context(), to.context());
-        let submission = self.submit(source.access().into_iter().chain(target.access()))?;
-        let (raw, rows) = (submission.raw(), ByteRows::new(&source, &target, rows));
+        let rows = ByteRows::new(&source, &target, rows);
+        let submission = self.submit(rows.accesses(&source, &target))?;
+        let raw = submission.raw();
         // SAFETY: the rows lie in the views, which the borrows make disjoint. Both uses are declared.
         unsafe {
             rows.copy(

@@ -140,11 +140,13 @@ impl Stream {
             return self.detour(operand, |there| there.download_to(threads, source, target));
         }
         let submission = self.submit(source.access())?;
+        let epoch = self.timeline().now();
         // SAFETY: the slice is `bytes` long, the stream is not capturing, and the read is declared.
         unsafe {
             let target = std::slice::from_raw_parts_mut(target.as_mut_ptr().cast(), bytes);
             let download = Download { from: source.start(), target };
-            self.device().staging().download(self.queue(), &mut [download], threads, submission)
+            self.device().staging().download(self.queue(), &mut [download], threads, submission)?;
         }
+        self.timeline().report_failure(epoch)
     }
 }

@@ -103,12 +103,12 @@ impl Call<'_> {
         let state = &mut **self;
         let lanes = &state.schedule.lanes;
         state.captures.ruin(CAPTURE_UNSUPPORTED, |it| lanes[it.lanes[0]].context == context)?;
-        Ok(state.schedule.unseen_tails(|lane| lane.context == context))
+        Ok(state.schedule.unseen_in_context(context))
     }
 
-    /// Waits for all the work of a context.
+    /// Waits for the work that a wait for the context covers.
     pub(super) fn drain(&mut self, context: usize) -> Res {
-        for tail in self.schedule.unseen_tails(|lane| lane.context == context) {
+        for tail in self.schedule.unseen_in_context(context) {
             self.wait_for(&tail);
         }
         self.settle_pools();

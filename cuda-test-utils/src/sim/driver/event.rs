@@ -130,12 +130,22 @@ pub(super) fn record(c: &mut Call<'_>, handle: usize, stream: usize, flags: u32)
 }
 
 pub(super) fn record_context(c: &mut Call<'_>, context: usize, handle: usize) -> Res {
+    record_all(c, context, handle, |c| c.all_work_of(context))
+}
+
+/// Makes an event mark the ends of several lanes of a context.
+pub(super) fn record_all(
+    c: &mut Call<'_>,
+    context: usize,
+    handle: usize,
+    tails: impl FnOnce(&mut Call<'_>) -> Res<Vec<Point>>,
+) -> Res {
     let event = c.event(handle)?;
     require(event.context == context, INVALID_HANDLE)?;
     if event.flags & (DISABLE_TIMING | INTERPROCESS) != DISABLE_TIMING {
         return Err(c.unmodelled("timed or shared events that mark a context"));
     }
-    let (tails, lane) = (c.all_work_of(context)?, c.side_lane(context));
+    let (tails, lane) = (tails(c)?, c.side_lane(context));
     tails.iter().for_each(|tail| c.schedule.join(lane, tail));
     let record = Record::Queued { point: c.schedule.tail(lane), time: None };
     c.events.insert(handle, Event { record, ..event });

@@ -6,7 +6,7 @@ use std::mem::discriminant;
 
 use CUgraphExecUpdateResult as Update;
 
-use super::graph_node::mixes_contexts;
+use super::graph_node::{has_loop_beside_condition, mixes_contexts};
 use super::prelude::*;
 use crate::sim::model::capture::Node;
 
@@ -118,6 +118,10 @@ pub(super) fn instantiate(
     let is_uniform = !mixes_contexts(&graph.nodes);
     c.insist(is_uniform, INVALID_VALUE, format_args!("a body has kernels of several contexts"))?;
     require(c.conditions.values().all(|it| it.is_used || it.graph != source), INVALID_VALUE)?;
+    if has_loop_beside_condition(&graph.nodes) {
+        let message = "a graph has a loop, and a conditional node that may run at the same time";
+        c.report(FindingKind::LoopBesideCondition, None, message.into());
+    }
     let (handle, (disabled, lanes, last_launch)) = (c.new_handle(), Default::default());
     out.put_handle(handle)?;
     c.execs.insert(handle, Exec { graph, source, disabled, flags, lanes, last_launch });
@@ -164,6 +168,11 @@ pub(super) fn launch(c: &mut Call<'_>, handle: usize, stream: usize) -> Res {
     let (mut lanes, disabled) = (exec.lanes.clone(), exec.disabled.clone());
     graph.nodes.iter().try_for_each(|node| c.grow_stacks(origin, &node.work))?;
     c.couple(origin)?;
+    let context = c.schedule.lanes[origin].context;
+    lanes.resize_with(graph.branches - 1, || c.side_lane(context));
+    let in_green = c.schedule.lanes[origin].green.is_some();
+    let hidden = lanes.iter().chain([&origin]).filter(|_| in_green);
+    let hidden = Vec::from_iter(hidden.map(|&lane| c.schedule.tail_in_primary(lane)));
     // Launches of one graph never overlap.
     last_launch.inspect(|point| c.schedule.join(origin, point));
     for region in graph.kept_allocations() {
@@ -174,8 +183,6 @@ pub(super) fn launch(c: &mut Call<'_>, handle: usize, stream: usize) -> Res {
     }
     c.back_graph_memory(&graph)?;
     c.keep_graph_memory(&graph);
-    let context = c.schedule.lanes[origin].context;
-    lanes.resize_with(graph.branches - 1, || c.side_lane(context));
     let start = c.schedule.tail(origin);
     lanes.iter().for_each(|&lane| c.schedule.join(lane, &start));
     let mut points: Vec<Point> = Vec::with_capacity(graph.nodes.len());
@@ -194,6 +201,9 @@ pub(super) fn launch(c: &mut Call<'_>, handle: usize, stream: usize) -> Res {
         c.schedule.join(origin, &tail);
     }
     c.queue(origin, Work::Marker)?;
+    for before in hidden {
+        c.schedule.hide_from_primary(before);
+    }
     let end = c.schedule.tail(origin);
     let exec = c.exec(handle)?;
     (exec.lanes, exec.last_launch) = (lanes, Some(end));

@@ -1,5 +1,7 @@
 //! Nodes that are added to a graph by hand, and changes to those of an instantiated one.
 
+use std::collections::BTreeSet;
+
 use CUgraphConditionalNodeType as Type;
 
 use super::prelude::*;
@@ -38,6 +40,34 @@ pub(super) fn mixes_contexts(nodes: &[Node]) -> bool {
         let is_foreign = |work: &Work| matches!(work, Work::Kernel(it) if it.green != node.green);
         node.bodies.iter().any(|body| holds(&lock(body), &is_foreign))
     })
+}
+
+/// Whether nothing orders some loop against another conditional node, at any depth.
+pub(super) fn has_loop_beside_condition(nodes: &[Node]) -> bool {
+    let is_loop = |work: &Work| matches!(work, Work::Conditional(it) if it.kind == Kind::While);
+    let loops = |index: usize| holds(&nodes[index..=index], &is_loop);
+    // For each node, the conditional nodes that it is or follows.
+    let mut follows: Vec<Arc<BTreeSet<usize>>> = Vec::with_capacity(nodes.len());
+    let mut conditionals = Vec::new();
+    for (index, node) in nodes.iter().enumerate() {
+        let mut earlier = match node.after[..] {
+            [only] => follows[only].clone(),
+            _ => Arc::new(node.after.iter().flat_map(|&it| follows[it].iter().copied()).collect()),
+        };
+        if let Work::Conditional(conditional) = &node.work {
+            let has_loop = loops(index);
+            let mut beside = conditionals.iter().filter(|(other, _)| !earlier.contains(other));
+            if beside.any(|&(_, other_has_loop)| has_loop || other_has_loop)
+                || conditional.bodies.iter().any(|body| has_loop_beside_condition(&lock(body)))
+            {
+                return true;
+            }
+            conditionals.push((index, has_loop));
+            Arc::make_mut(&mut earlier).insert(index);
+        }
+        follows.push(earlier);
+    }
+    false
 }
 
 fn fits_in_body(work: &Work) -> bool {

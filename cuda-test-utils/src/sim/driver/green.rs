@@ -2,7 +2,7 @@
 
 use super::attributes::MULTIPROCESSORS;
 use super::prelude::*;
-use super::{context, stream};
+use super::{context, event, stream};
 
 const SM: CUdevResourceType = CUdevResourceType::CU_DEV_RESOURCE_TYPE_SM;
 const ALIGNMENT: u32 = 8;
@@ -175,6 +175,17 @@ pub(super) fn create_stream(
     let lane = c.add_stream(primary, out, flags, priority)?;
     c.schedule.lanes[lane].green = Some(handle);
     Ok(())
+}
+
+pub(super) fn record_event(c: &mut Call<'_>, handle: usize, event: usize) -> Res {
+    c.green(handle)?;
+    let primary = c.primary_of_green(handle).ok_or(INVALID_CONTEXT)?;
+    event::record_all(c, primary, event, |c| {
+        let state = &mut **c;
+        let lanes = &state.schedule.lanes;
+        state.captures.ruin(CAPTURE_UNSUPPORTED, |it| lanes[it.lanes[0]].green == Some(handle))?;
+        Ok(state.schedule.unseen_tails(|lane| lane.green == Some(handle)))
+    })
 }
 
 /// Making the result current makes the primary context current.

@@ -75,6 +75,7 @@ table! {
     cuGreenCtxDestroy => green::destroy,
     cuGreenCtxGetDevResource => green::resource,
     cuGreenCtxStreamCreate => green::create_stream,
+    cuGreenCtxRecordEvent => green::record_event,
     cuCtxFromGreenCtx => green::as_context,
 
     cuDevicePrimaryCtxRetain => context::retain_primary,

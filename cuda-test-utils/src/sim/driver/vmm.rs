@@ -14,6 +14,8 @@ pub(crate) struct Physical {
     pub(super) block: Arc<Block>,
     handle_types: CUmemAllocationHandleType,
     is_for_rdma: bool,
+    /// It stands behind the uncommitted elements of a virtual buffer.
+    pub(crate) is_placeholder: bool,
     /// Imported memory is on its exporter's books.
     is_charged: bool,
     /// By address, with the real mapping of those that the host may reach.
@@ -29,6 +31,7 @@ impl Physical {
             block,
             handle_types: CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
             is_for_rdma: false,
+            is_placeholder: false,
             is_charged: false,
             mappings: BTreeMap::new(),
         }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::block::Piece;
 use super::history::{Access, Mode};
-use super::memory::{Birth, Place, Region};
+use super::memory::{Birth, Origin, Place, Region};
 use super::order::{Point, Ticket};
 use super::state::State;
 use crate::sim::code::{ILLEGAL_ADDRESS, Res};
@@ -52,11 +52,22 @@ impl State {
                 self.report_access(FindingKind::IllegalAccess, access, range, problem);
                 return Err(ILLEGAL_ADDRESS);
             }
+            if actor.device.is_some() && self.is_placeholder(address) {
+                let problem = "that is not committed";
+                self.report_access(FindingKind::Uncommitted, access, range.clone(), problem);
+            }
             self.check_birth(access, actor.point, birth, range.clone());
             pieces.push(self.check_races(access, actor.point, &region, range.clone()));
             address = range.end;
         }
         Ok(pieces)
+    }
+
+    pub(crate) fn is_placeholder(&self, address: u64) -> bool {
+        let Some(Origin::Mapping(handle)) = self.memory.find(address).map(|it| it.origin) else {
+            return false;
+        };
+        self.physicals.get(&handle).is_some_and(|physical| physical.is_placeholder)
     }
 
     fn check_birth(&mut self, access: Access, point: &Point, birth: Birth, range: Range<u64>) {

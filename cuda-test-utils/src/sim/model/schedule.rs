@@ -27,6 +27,8 @@ pub(crate) struct Lane {
     pub(crate) coupling: Coupling,
     pub(crate) priority: i32,
     pub(crate) green: Option<usize>,
+    /// If its last work is graphs that were launched in a green context: where they begin and end.
+    green_graphs: Option<(Point, Ticket)>,
     queue: VecDeque<Op>,
     tail: Ticket,
     after: Clock,
@@ -51,6 +53,7 @@ impl Schedule {
             coupling,
             priority: 0,
             green: None,
+            green_graphs: None,
             queue: VecDeque::new(),
             tail: 0,
             after: Clock::default(),
@@ -73,6 +76,26 @@ impl Schedule {
     pub(crate) fn unseen_tails(&self, wanted: impl Fn(&Lane) -> bool) -> Vec<Point> {
         let lanes = self.unseen.iter().filter(|&&lane| wanted(&self.lanes[lane]));
         lanes.map(|&lane| self.tail(lane)).collect()
+    }
+
+    /// The end of what a wait for the primary context covers in a lane.
+    pub(crate) fn tail_in_primary(&self, lane: LaneId) -> Point {
+        match &self.lanes[lane].green_graphs {
+            Some((before, end)) if *end == self.lanes[lane].tail => before.clone(),
+            _ => self.tail(lane),
+        }
+    }
+
+    /// Notes that all of a lane past `before` is graphs that were launched in a green context.
+    pub(crate) fn hide_from_primary(&mut self, before: Point) {
+        let lane = &mut self.lanes[before.stamp.lane];
+        lane.green_graphs = Some((before, lane.tail));
+    }
+
+    /// What a wait for a context covers. That leaves out the graphs on its green contexts' streams.
+    pub(crate) fn unseen_in_context(&self, context: usize) -> Vec<Point> {
+        let lanes = self.unseen.iter().filter(|&&lane| self.lanes[lane].context == context);
+        lanes.map(|&lane| self.tail_in_primary(lane)).collect()
     }
 
     pub(crate) fn busy_tails(&self) -> Vec<Stamp> {

@@ -1,0 +1,115 @@
+//! One use of some memory.
+
+use std::ops::Range;
+
+use cuda_driver::{DevicePtr, Driver};
+
+use super::attributes::Flag;
+use super::{ASLEEP, Resource, Use};
+use crate::base::{Error, Result};
+use crate::context::Generation;
+use crate::memory::Allocation;
+
+/// For a write, its maker holds the allocation borrowed mutably.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Access<'a> {
+    allocation: &'a Allocation,
+    pub(super) usage: Use,
+    pub(super) footprint: Footprint,
+}
+
+/// The bytes of a use: rows at even distances, from an offset in the allocation.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Footprint {
+    offset: usize,
+    width: usize,
+    pitch: usize,
+    rows: usize,
+    pub(super) coverage: Coverage,
+}
+
+/// How much of its footprint an operation touches.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Coverage {
+    /// As a copy or a fill does.
+    All,
+    /// A kernel, or another library, may pass over any part.
+    Some,
+}
+
+impl Footprint {
+    pub(super) fn ranges(self) -> impl Iterator<Item = Range<usize>> {
+        let starts = (0..self.rows).map(move |row| self.offset + row * self.pitch);
+        starts.map(move |start| start..start + self.width).filter(|range| !range.is_empty())
+    }
+}
+
+impl<'a> Access<'a> {
+    /// A read of `bytes` at `start`, which lie in the allocation.
+    #[inline(always)]
+    pub(in crate::memory) fn read(
+        allocation: &'a Allocation,
+        start: DevicePtr,
+        bytes: usize,
+    ) -> Self {
+        let offset = (start.as_raw() - allocation.start().as_raw()) as usize;
+        let footprint =
+            Footprint { offset, width: bytes, pitch: 0, rows: 1, coverage: Coverage::All };
+        Self { allocation, usage: Use::Read, footprint }
+    }
+
+    pub(in crate::memory) fn whole(allocation: &'a Allocation, usage: Use) -> Self {
+        Self::read(allocation, allocation.start(), allocation.size()).with_usage(usage)
+    }
+
+    #[inline(always)]
+    pub(crate) fn with_usage(self, usage: Use) -> Self {
+        Self { usage, ..self }
+    }
+
+    /// For a kernel or another library's call, which may touch only some of the bytes.
+    #[inline(always)]
+    pub(crate) fn in_part(self) -> Self {
+        Self { footprint: Footprint { coverage: Coverage::Some, ..self.footprint }, ..self }
+    }
+
+    /// Only `rows` rows of `width` bytes, whose starts are `pitch` apart.
+    pub(crate) fn in_rows(self, width: usize, pitch: usize, rows: usize) -> Self {
+        Self { footprint: Footprint { width, pitch, rows, ..self.footprint }, ..self }
+    }
+
+    #[inline(always)]
+    pub(super) fn resource(&self) -> &'a Resource {
+        self.allocation.resource()
+    }
+
+    pub(super) fn allocation_size(&self) -> usize {
+        self.allocation.size()
+    }
+
+    /// Whether the stream of that generation may make it with no further check or ordering.
+    #[inline(always)]
+    pub(super) fn is_admitted(&self, stream: Generation) -> bool {
+        let resource = self.resource();
+        resource.admits(stream, self.usage)
+            && (self.footprint.coverage == Coverage::Some || !resource.attributes.has(Flag::Sparse))
+    }
+
+    pub(super) fn check_driver(&self, driver: &Driver) -> Result<()> {
+        if self.resource().origin().driver() != driver {
+            return Err(Error::invalid("the buffer and the stream belong to different drivers"));
+        }
+        Ok(())
+    }
+
+    /// Whether a graph may be given this use now.
+    pub(super) fn check_can_be_held(&self) -> Result<()> {
+        let mut tracked = self.resource().lock();
+        tracked.check_usable(self.usage)?;
+        if tracked.gate.as_ref().is_some_and(|gate| gate.is_closed()) {
+            return Err(ASLEEP.into());
+        }
+        tracked.contents().limit_to(self.allocation_size());
+        Ok(())
+    }
+}

@@ -1,0 +1,189 @@
+//! The waits and signals that are queued on a flag, and whether every wait can still end.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use crate::context::{Fallible, Ticket};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Operation {
+    Wait(u32),
+    Signal(u32),
+}
+
+/// A signal that a live graph gives at each replay.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) struct OfferedSignal {
+    pub(super) value: u32,
+    /// What that graph first waits for on the same flag, if anything.
+    pub(super) after: Option<u32>,
+}
+
+enum Queued {
+    Wait(u32, Ticket, Arc<Fallible>),
+    Signal(u32, Ticket),
+}
+
+/// Its operations are in the order in which they were queued, and may have finished.
+#[derive(Default)]
+pub(super) struct Schedule {
+    /// Those that the values given so far let through, if they run in that order.
+    passed: VecDeque<Queued>,
+    /// The first wait that those values do not meet, and all that came after it.
+    blocked: VecDeque<Queued>,
+    /// The flag's value once `passed` has run.
+    value: u32,
+    pub(super) offers: Vec<OfferedSignal>,
+    lacks_handles: bool,
+    /// Its waits have been released by a value that nobody gave it.
+    pub(super) is_released: bool,
+}
+
+/// How to let a flag's stuck waits go.
+pub(super) struct Release {
+    /// It meets every wait.
+    pub(super) value: u32,
+    /// The waits to see through, if a queued signal may take that value away again.
+    pub(super) endangered: Vec<Ticket>,
+}
+
+/// The driver's comparison, which wraps.
+fn reaches(value: u32, wanted: u32) -> bool {
+    value.wrapping_sub(wanted).cast_signed() >= 0
+}
+
+impl Queued {
+    fn ticket(&self) -> &Ticket {
+        let (Self::Wait(_, ticket, _) | Self::Signal(_, ticket)) = self;
+        ticket
+    }
+
+    fn signal(&self) -> Option<(u32, &Ticket)> {
+        if let Self::Signal(value, ticket) = self { Some((*value, ticket)) } else { None }
+    }
+
+    fn wait(&self) -> Option<(u32, &Ticket)> {
+        if let Self::Wait(value, ticket, _) = self { Some((*value, ticket)) } else { None }
+    }
+}
+
+impl Schedule {
+    fn all(&self) -> impl DoubleEndedIterator<Item = &Queued> + Clone {
+        self.passed.iter().chain(&self.blocked)
+    }
+
+    pub(super) fn note_queued(&mut self, operation: Operation, work: Ticket) {
+        let queued = match operation {
+            Operation::Signal(value) => Queued::Signal(value, work),
+            Operation::Wait(wanted) => {
+                // The stream goes on to use the results of whichever one signals.
+                let signals = self.all().rev().filter_map(Queued::signal);
+                if let Some((_, signal)) = signals.take_while(|it| reaches(it.0, wanted)).last() {
+                    work.timeline.inherit_from(signal);
+                }
+                let wait = Fallible::new();
+                wait.ends_with(&work);
+                work.timeline.depend_on([wait.clone()]);
+                Queued::Wait(wanted, work, wait)
+            }
+        };
+        for list in [&mut self.passed, &mut self.blocked] {
+            if list.len() == list.capacity() {
+                list.retain(|queued| !queued.ticket().is_settled());
+                list.reserve(list.len());
+            }
+        }
+        self.blocked.push_back(queued);
+        self.advance();
+    }
+
+    pub(super) fn note_store(&mut self, value: u32) {
+        self.value = value;
+        self.advance();
+    }
+
+    fn advance(&mut self) {
+        while let Some(next) = self.blocked.front() {
+            match *next {
+                Queued::Signal(value, _) => self.value = value,
+                Queued::Wait(wanted, ..) if reaches(self.value, wanted) => {}
+                _ if next.ticket().is_known_finished() => {}
+                Queued::Wait(..) => return,
+            }
+            self.passed.extend(self.blocked.pop_front());
+        }
+    }
+
+    pub(super) fn note_last_handle_dropped(&mut self) {
+        self.lacks_handles = true;
+    }
+
+    /// The work that may not have finished.
+    pub(super) fn tickets(&self) -> Vec<Ticket> {
+        self.all().map(Queued::ticket).filter(|it| !it.is_known_finished()).cloned().collect()
+    }
+
+    /// Whether some wait may never end, given that the flag is at `value` now.
+    pub(super) fn is_stuck(&self, mut value: u32) -> bool {
+        if !self.lacks_handles {
+            return false;
+        }
+        let mut rest = self.all().filter(|queued| !queued.ticket().is_known_finished());
+        while let Some(queued) = rest.next() {
+            let (wanted, wait) = match queued {
+                Queued::Wait(wanted, _, wait) => (*wanted, wait),
+                Queued::Signal(signalled, _) => {
+                    value = *signalled;
+                    continue;
+                }
+            };
+            let is_offered = |offer: &OfferedSignal| {
+                reaches(offer.value, wanted) && offer.after.is_none_or(|it| reaches(value, it))
+            };
+            let releases = |(value, signal): (u32, &Ticket)| {
+                reaches(value, wanted) && !signal.depends_on(wait)
+            };
+            let can_end = reaches(value, wanted)
+                || self.offers.iter().any(is_offered)
+                || rest.clone().filter_map(Queued::signal).any(releases);
+            if !can_end {
+                return true;
+            }
+        }
+        false
+    }
+
+    /// Fails the waits that were never given their value. One word serves them all, so they can only
+    /// be released together.
+    pub(super) fn give_up(&mut self) -> Option<Release> {
+        for queued in self.blocked.iter().filter(|it| !it.ticket().is_known_finished()) {
+            if let Queued::Wait(wanted, _, wait) = queued {
+                wait.fail(|| {
+                    format!(
+                        "a flag was dropped while a stream waited for it to reach {wanted}, so the \
+                         stream went on without that; keep a handle until the value is stored"
+                    )
+                });
+            }
+        }
+        self.is_released = true;
+        let unfinished = self.all().filter(|queued| !queued.ticket().is_known_finished());
+        let waits = unfinished.clone().filter_map(Queued::wait);
+        let higher = |one, other| if reaches(one, other) { one } else { other };
+        let value = waits.clone().map(|(wanted, _)| wanted).reduce(higher)?;
+        let may_fall = unfinished.filter_map(Queued::signal).any(|it| !reaches(it.0, value));
+        let endangered = waits.filter(|_| may_fall).map(|(_, work)| work.clone()).collect();
+        Some(Release { value, endangered })
+    }
+}
+
+impl Drop for Schedule {
+    fn drop(&mut self) {
+        // Nothing can fail them now.
+        for queued in self.all() {
+            if let Queued::Wait(.., wait) = queued {
+                wait.succeed();
+            }
+        }
+    }
+}

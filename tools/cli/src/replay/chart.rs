@@ -12,6 +12,10 @@ use super::{page, svg};
 
 /// A chart has no more points than this.
 const MOST_SAMPLES: usize = 800;
+/// Past this many steps, a column is too narrow to show a job's iterations, and they only add noise.
+/// A few wide columns show the trend of their peaks.
+const LONG_TRACE: usize = 400_000;
+const SAMPLES_OF_A_LONG_TRACE: usize = 100;
 
 /// One for each band. Red and grey mean other things.
 const BAND_COLOURS: [&str; 10] = [
@@ -61,7 +65,9 @@ pub(super) struct Chart<'a> {
 
 /// How many steps each point of the job's chart stands for.
 pub(super) fn stride(job: &Job) -> NonZeroUsize {
-    NonZeroUsize::new(job.trace.ops().len().div_ceil(MOST_SAMPLES)).unwrap_or(NonZeroUsize::MIN)
+    let steps = job.trace.ops().len();
+    let samples = if steps > LONG_TRACE { SAMPLES_OF_A_LONG_TRACE } else { MOST_SAMPLES };
+    NonZeroUsize::new(steps.div_ceil(samples)).unwrap_or(NonZeroUsize::MIN)
 }
 
 impl<'a> Chart<'a> {

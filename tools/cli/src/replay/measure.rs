@@ -15,8 +15,8 @@ use super::job::Job;
 
 /// What the driver maps at the least, so caps between its multiples gain nothing.
 const GRANULE: usize = 2 * MIB;
-const SMALLEST_SIMULATED_DEVICE: usize = 80 * GIB;
-const LARGEST_SIMULATED_DEVICE: usize = 4096 * GIB;
+/// Room for any job and for most requests that fail. Memory that is never written costs nothing.
+const SIMULATED_MEMORY: usize = 4096 * GIB;
 /// A step is far quicker than telling a progress bar of it.
 const STEPS_BETWEEN_UPDATES: u64 = 1024;
 
@@ -101,13 +101,8 @@ impl Resource {
     }
 }
 
-/// A simulated device with room for the job.
-fn simulated_device(job: &Job) -> Result<Device> {
-    let pools = job.trace.private_pools().iter().map(|pool| pool.replayed_bytes);
-    let needed = pools.fold(job.needed_with_failure(), usize::saturating_add);
-    let memory =
-        needed.saturating_mul(2).clamp(SMALLEST_SIMULATED_DEVICE, LARGEST_SIMULATED_DEVICE);
-    TestDriver::simulated(Machine::builder().memory(memory.next_multiple_of(GIB)).build())?.open(0)
+fn simulated_device() -> Result<Device> {
+    TestDriver::simulated(Machine::builder().memory(SIMULATED_MEMORY).build())?.open(0)
 }
 
 pub(super) struct Bench<'t> {
@@ -124,7 +119,7 @@ impl<'t> Bench<'t> {
         gpu: Option<&Gpu>,
         progress: ProgressBar,
     ) -> Result<Self> {
-        let device = gpu.map_or_else(|| simulated_device(job), |gpu| Ok(gpu.device.clone()))?;
+        let device = gpu.map_or_else(simulated_device, |gpu| Ok(gpu.device.clone()))?;
         Ok(Self { job, allocator, device, progress })
     }
 

@@ -1,5 +1,7 @@
 //! Replaying RMM's log through each allocator.
 
+use std::sync::{Mutex, PoisonError};
+
 use clap::Parser;
 use cuda_test_utils::TestDriver;
 use ferrule_cli::Replay;
@@ -20,6 +22,9 @@ fn folder() -> Folder {
 
 /// `replay --on gpu`, where the simulator stands in if there is no GPU.
 fn run_on_gpu(folder: &Folder, arguments: &str) -> Ran {
+    // A recorder sees every thread's allocations on a real device.
+    static GPU: Mutex<()> = Mutex::new(());
+    let _alone = GPU.lock().unwrap_or_else(PoisonError::into_inner);
     let words = arguments.split(' ').map(|word| match word.contains('.') {
         true => folder.0.path().join(word).into_os_string(),
         false => word.into(),

@@ -95,6 +95,14 @@ fn a_job_that_went_on_has_a_cap_without_its_failure_too(folder: Folder) {
 }
 
 #[rstest]
+fn an_earlier_failure_is_in_the_cap_however_large(folder: Folder) {
+    let history = [oom(90 * 1024, 0, 1), entry("alloc", 0, 2, 2), oom(8, 0, 3)];
+    folder.write("twice.pickle", snapshot(&[], &[&history]));
+    let report = folder.json("replay twice.pickle --find-cap --passes 1 --json");
+    assert_eq!([&report["failure"]["bytes"], &report["smallest_cap"]], [8 * MIB, 90 * GIB]);
+}
+
+#[rstest]
 fn of_three_gpus_the_one_that_failed_is_reported(folder: Folder) {
     let busy = [0, 1, 2].map(|index| entry("alloc", 2 * index, 2, 1));
     let failed = [entry("alloc", 0, 8, 1), oom(64, 0, 2)];

@@ -72,6 +72,7 @@ impl GraphPools {
     }
 
     /// The pool of the open capture, and an idle block of it that is at most twice the size.
+    /// The trace reader's `snapshot/pools.rs` follows this rule, to find caps that hold here.
     pub(crate) fn reuse(&mut self, stream: usize, bytes: usize) -> (PoolId, Option<Buffer<u8>>) {
         let id = self.capturing.last().copied().unwrap_or(PoolId::UNANNOUNCED);
         let idle = &mut self.pools.entry(id).or_default().idle;

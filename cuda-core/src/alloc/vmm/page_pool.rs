@@ -32,7 +32,7 @@ pub(super) const NAME: &str = "a page pool";
 ///
 /// let mut buffer = VirtualBuffer::<u8>::builder(&stream).page_pool(&pages).build()?;
 /// buffer.grow(2 * MIB)?;
-/// assert_eq!(pages.stats()?.cached, 6 * MIB);
+/// assert_eq!(pages.usage()?.cached, 6 * MIB);
 /// drop(buffer);
 /// assert_eq!(pages.trim()?, 8 * MIB);
 /// # Ok::<(), cuda_core::Error>(())

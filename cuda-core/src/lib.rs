@@ -13,18 +13,19 @@ mod graph;
 mod memory;
 mod ops;
 mod runtime;
+mod sleep;
 
 pub use alloc::{
-    Arena, ArenaBuilder, ArenaStats, Budget, CapDecided, CapUndecided, CurrentPool, GraphPool,
+    Arena, ArenaBuilder, Budget, CapDecided, CapUndecided, CurrentPool, GraphPool,
     GraphPoolBuilder, Growth, HostBackup, Metered, MeteredStats, OnPressure, PagePool,
     PagePoolBuilder, PinnedCache, PlainDevice, PlainManaged, PlainPinned, Pool, PoolBuilder,
-    PoolStats, Pressure, Registered, Relief, VirtualBuffer, VirtualBufferBuilder,
+    Pressure, Registered, Relief, VirtualBuffer, VirtualBufferBuilder,
 };
 
 pub use backing::SleepContents;
 pub use base::{
     AddressHolder, Error, ErrorKind, GIB, KIB, MIB, MemoryHolder, MemoryKind, MemoryReport,
-    OutOfMemory, OutOfMemoryCause, Rejected, Result, Usage,
+    MemoryStats, OutOfMemory, OutOfMemoryCause, Rejected, Result, Usage,
 };
 pub use bytemuck::{self, Pod};
 pub use context::AddressSpace;
@@ -39,7 +40,7 @@ pub use ext::safetensors;
 #[cfg(target_os = "linux")]
 pub use ext::share;
 pub use ext::{interop, record};
-pub use graph::{Graph, GraphBuilder, GraphMemory, LaunchNode};
+pub use graph::{Graph, GraphBuilder, LaunchNode};
 pub use memory::{Allocation, Buffer, Deallocate, Frozen, MemoryResource, View, ViewMut};
 pub use ops::{
     ArgumentList, CompileError, Compiled, Compiler, CopyThreads, Flag, Grid, Indirect, Kernel,
@@ -49,3 +50,4 @@ pub use ops::{
 #[cfg(feature = "compile-cache")]
 pub use ops::{CompileCache, CompileCacheStats};
 pub use runtime::{Completion, Device, Event, Partition, Stream};
+pub use sleep::Sleep;

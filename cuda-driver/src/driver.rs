@@ -171,10 +171,22 @@ impl Driver {
         callback::is_running()
     }
 
+    /// Fails where every call would: in a forked child, or in a callback.
+    #[inline]
+    pub fn check_thread(&self) -> Result<()> {
+        // Any other call would begin with this one.
+        self.admit(&cuda_sys::symbols::cuCtxGetCurrent)
+    }
+
     /// Drops `owner`, and returns the first driver error that this raises, in place of sending it to
     /// the hook. It gives a `close` to a type that holds several handles.
     pub fn close<T>(owner: T) -> Result<()> {
         closing::first_error(|| drop(owner))
+    }
+
+    /// Like [`Driver::close`], and also takes an error from [`Driver::raise_drop_error`].
+    pub fn close_any<T>(owner: T) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
+        closing::catch(closing::Takes::AllErrors, || drop(owner)).map_or(Ok(()), Err)
     }
 
     /// For the simulator. `watcher` hears of each

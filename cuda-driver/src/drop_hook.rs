@@ -3,18 +3,21 @@
 use std::cell::{Cell, RefCell};
 use std::error::Error as StdError;
 use std::io::Write;
+use std::marker::PhantomData;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crate::{Driver, Error, ErrorKind, callback, closing};
 
 type Hook = Arc<dyn Fn(&(dyn StdError + 'static)) + Send + Sync>;
 
-static MUST_POSTPONE: OnceLock<fn() -> bool> = OnceLock::new();
-
 thread_local! {
     static IN_HOOK: Cell<bool> = const { Cell::new(false) };
+    /// How many [`PostponedErrors`] this thread has.
+    static POSTPONEMENTS: Cell<usize> = const { Cell::new(0) };
+    /// Whether `POSTPONED` has any. It is cheaper to read, since it has no destructor.
+    static HAS_POSTPONED: Cell<bool> = const { Cell::new(false) };
     static POSTPONED: RefCell<Vec<(Hook, Box<dyn StdError>)>> = const { RefCell::new(Vec::new()) };
 }
 
@@ -66,32 +69,61 @@ impl Driver {
         if ours.is_some_and(|error| error.kind() == ErrorKind::ShutDown) || self.is_forked() {
             return;
         }
-        if ours.is_some_and(closing::divert) || self.drop_hook().is_old_news(error) {
+        if ours.is_some_and(|error| closing::divert(error.clone().into()).is_none())
+            || self.drop_hook().is_old_news(error)
+        {
             return;
         }
         let Some(hook) = self.drop_hook().lock().clone().filter(|_| !IN_HOOK.get()) else {
             return print(error);
         };
-        if !MUST_POSTPONE.get().is_some_and(|must_postpone| must_postpone()) {
+        if POSTPONEMENTS.get() == 0 {
             return call(&hook, error);
         }
         let kept = ours.map_or_else(|| error.to_string().into(), |error| error.clone().into());
+        HAS_POSTPONED.set(true);
         if POSTPONED.try_with(|postponed| postponed.borrow_mut().push((hook, kept))).is_err() {
             print(error);
         }
     }
 
-    /// For `cuda-core`, which must not be re-entered under its locks. While `must_postpone` says so,
-    /// a thread's errors wait for [`Driver::report_postponed_errors`].
-    #[doc(hidden)]
-    pub fn postpone_errors_while(must_postpone: fn() -> bool) {
-        MUST_POSTPONE.get_or_init(|| must_postpone);
+    /// Like [`Driver::report_drop_error`], for an error that [`Driver::close_any`] may return.
+    #[cold]
+    pub fn raise_drop_error(&self, error: Box<dyn StdError + Send + Sync>) {
+        let left = if error.is::<Error>() { Some(error) } else { closing::divert(error) };
+        if let Some(error) = left {
+            self.report_drop_error(&*error);
+        }
     }
+}
 
-    #[doc(hidden)]
-    pub fn report_postponed_errors() {
-        for (hook, error) in POSTPONED.try_with(RefCell::take).unwrap_or_default() {
-            call(&hook, &*error);
+/// Keeps the drop hook from running on this thread, which holds a lock that the hook might want. The
+/// errors are reported when the thread's last one of these is dropped.
+#[derive(Debug)]
+#[must_use]
+pub struct PostponedErrors(PhantomData<*const ()>);
+
+impl PostponedErrors {
+    /// Postpones errors from now on.
+    #[inline]
+    pub fn begin() -> Self {
+        POSTPONEMENTS.set(POSTPONEMENTS.get() + 1);
+        Self(PhantomData)
+    }
+}
+
+impl Drop for PostponedErrors {
+    #[inline]
+    fn drop(&mut self) {
+        #[cold]
+        fn report() {
+            HAS_POSTPONED.set(false);
+            for (hook, error) in POSTPONED.try_with(RefCell::take).unwrap_or_default() {
+                call(&hook, &*error);
+            }
+        }
+        if POSTPONEMENTS.replace(POSTPONEMENTS.get() - 1) == 1 && HAS_POSTPONED.get() {
+            report();
         }
     }
 }

@@ -51,6 +51,7 @@ pub use copy::{BatchedCopy, CopyHints, PitchedPtr};
 pub use cuda_sys as sys;
 pub use device::{ComputeCapability, Device, DeviceId, Uuid};
 pub use driver::Driver;
+pub use drop_hook::PostponedErrors;
 pub use error::{Error, ErrorCode, ErrorKind, Rejected, Result};
 pub use event::{Event, EventFlags};
 pub use graph::{CaptureMode, CaptureStatus, Graph, GraphExec, GraphMemoryCounter};

@@ -5,8 +5,8 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use crate::base::{Cap, MemoryKind, Rank, Result, Shortage, Usage};
-use crate::context::BiasedLock;
-use crate::memory::{Allocation, FreeWhen, Freed, MemoryResource, Owner};
+use crate::context::{BiasedLock, DriverLink};
+use crate::memory::{Allocation, FreeListener, MemoryResource};
 use crate::runtime::Stream;
 
 /// A cap on the bytes that are drawn from a resource. Clones share it.
@@ -28,13 +28,19 @@ use crate::runtime::Stream;
 /// # Ok::<(), cuda_core::Error>(())
 /// ```
 pub struct Budget<R> {
-    resource: Arc<R>,
+    root: Arc<Root<R>>,
     account: Arc<Account>,
     /// The reservations that this budget is, or lies inside.
     leases: Vec<Arc<Lease>>,
 }
 
 static_assertions::assert_impl_all!(Budget<super::Pool>: Send, Sync);
+
+/// What a budget shares with all that are made from it.
+struct Root<R> {
+    resource: R,
+    driver: DriverLink,
+}
 
 /// Locks are taken from child to parent, so a refused charge is never seen by another thread.
 struct Account {
@@ -59,10 +65,9 @@ enum Funding {
 /// Ends a reservation when its last handle goes. Buffers do not hold it.
 struct Lease(Arc<Account>);
 
-/// One allocation's claim.
-struct Charge {
-    /// `None` once the account itself listens for the free.
-    account: Option<Arc<Account>>,
+/// A charge for an allocation that has yet to be made. Dropping it refunds that.
+struct Charge<'a> {
+    account: &'a Account,
     bytes: usize,
 }
 
@@ -70,7 +75,11 @@ impl<R> Budget<R> {
     /// Lets buffers from `resource` hold `cap` bytes together.
     pub fn new(resource: R, cap: usize) -> Self {
         let account = Account::new(cap, None, Funding::AsUsed);
-        Self { resource: Arc::new(resource), account, leases: Vec::new() }
+        Self {
+            root: Arc::new(Root { resource, driver: DriverLink::default() }),
+            account,
+            leases: Vec::new(),
+        }
     }
 
     /// A budget whose buffers count against `cap` and against this one. The caps of children
@@ -89,7 +98,12 @@ impl<R> Budget<R> {
     /// # Errors
     /// [`ErrorKind::OutOfMemory`](crate::ErrorKind) if this budget or one above it lacks the room.
     pub fn reserve(&self, bytes: usize) -> Result<Self> {
-        self.account.charge(bytes).map_err(Shortage::over_budget)?;
+        let charge = || self.account.charge(bytes);
+        let charged = charge().or_else(|shortage| {
+            let driver = self.root.driver.get().ok_or(shortage)?;
+            driver.retry_after_drops(&driver.enter().map_err(|_| shortage)?, charge)
+        });
+        charged.map_err(Shortage::over_budget)?;
         let account = Account::new(bytes, Some(self.account.clone()), Funding::Prepaid);
         let mut reservation = Self { account: account.clone(), ..self.clone() };
         reservation.leases.push(Arc::new(Lease(account)));
@@ -103,40 +117,43 @@ impl<R> Budget<R> {
 
     /// The bytes in buffers and reservations, its children's included.
     pub fn used(&self) -> usize {
+        self.root.driver.settle();
         self.account.balance.lock().cap.used()
     }
 
     /// The largest request that this budget, and those above it, would allow now.
     pub fn available(&self) -> usize {
+        self.root.driver.settle();
         self.account.available()
     }
 
     /// The resource underneath.
     pub fn inner(&self) -> &R {
-        &self.resource
+        &self.root.resource
+    }
+
+    #[cold]
+    fn charge_again(&self, stream: &Stream, bytes: usize) -> Result<()> {
+        let gpu = stream.gpu();
+        let entered = &gpu.enter()?;
+        let charged = gpu.shared().retry_after_drops(entered, || self.account.charge(bytes));
+        charged.map_err(|shortage| gpu.over_budget(entered, shortage))
     }
 }
 
 impl<R: MemoryResource> MemoryResource for Budget<R> {
     fn allocate(&self, stream: &Stream, bytes: NonZeroUsize) -> Result<Allocation> {
         stream.driver().check_process()?;
-        let charge = || self.account.charge(bytes.get());
-        let charged = charge().or_else(|short| {
-            // What a callback dropped is still charged.
-            if stream.gpu().shared().run_deferred() { charge() } else { Err(short) }
-        });
-        charged.map_err(|short| stream.gpu().over_budget(short))?;
-        let mut charge = Charge { account: Some(self.account.clone()), bytes: bytes.get() };
-        let mut allocation = self.resource.allocate(stream, bytes)?;
-        if allocation.size() == bytes.get() {
-            charge.account =
-                charge.account.take().and_then(|account| allocation.listen(account).err());
-        }
-        Ok(if charge.account.is_some() { allocation.with_guard(charge) } else { allocation })
+        self.root.driver.set(stream.gpu().shared());
+        self.account.charge(bytes.get()).or_else(|_| self.charge_again(stream, bytes.get()))?;
+        let charge = Charge { account: &self.account, bytes: bytes.get() };
+        let allocation = self.root.resource.allocate(stream, bytes)?;
+        std::mem::forget(charge);
+        Ok(allocation.with_listener(self.account.clone(), bytes.get()))
     }
 
     fn kind(&self) -> MemoryKind {
-        self.resource.kind()
+        self.root.resource.kind()
     }
 
     fn usage(&self) -> Result<Usage> {
@@ -144,7 +161,7 @@ impl<R: MemoryResource> MemoryResource for Budget<R> {
     }
 
     fn trim(&self) -> Result<usize> {
-        self.resource.trim()
+        self.root.resource.trim()
     }
 }
 
@@ -192,27 +209,22 @@ impl Drop for Lease {
     }
 }
 
-impl Drop for Charge {
+impl Drop for Charge<'_> {
     fn drop(&mut self) {
-        self.account.iter().for_each(|account| account.refund(self.bytes));
+        self.account.refund(self.bytes);
     }
 }
 
-impl Owner for Account {
-    fn free_when(&self) -> FreeWhen {
-        FreeWhen::StreamOrdered
-    }
-
-    fn free(self: Arc<Self>, freed: Freed<'_>) -> Result<()> {
-        self.refund(freed.bytes());
-        Ok(())
+impl FreeListener for Account {
+    fn on_free(self: Arc<Self>, bytes: usize) {
+        self.refund(bytes);
     }
 }
 
 impl<R> Clone for Budget<R> {
     fn clone(&self) -> Self {
-        let Self { resource, account, leases } = self;
-        Self { resource: resource.clone(), account: account.clone(), leases: leases.clone() }
+        let Self { root, account, leases } = self;
+        Self { root: root.clone(), account: account.clone(), leases: leases.clone() }
     }
 }
 

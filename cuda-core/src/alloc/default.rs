@@ -12,7 +12,7 @@ use crate::memory::{Allocation, Buffer, MemoryResource};
 use crate::runtime::{Device, HeapSlot, Stream};
 
 /// The best resource that a device supports.
-enum DefaultResource {
+pub(crate) enum DefaultResource {
     Arena(Arena),
     Fallback(Box<dyn MemoryResource>),
 }
@@ -36,13 +36,16 @@ impl DefaultResource {
 impl Device {
     #[inline]
     fn default_resource(&self) -> Result<&DefaultResource> {
-        self.default_resource_slot().get().map_or_else(|| self.choose_default_resource(), Ok)
+        self.made_at_first_use()
+            .default_resource
+            .get()
+            .map_or_else(|| self.choose_default_resource(), Ok)
     }
 
     #[cold]
     fn choose_default_resource(&self) -> Result<&DefaultResource> {
         let resource = DefaultResource::choose(self)?;
-        Ok(self.default_resource_slot().get_or_init(|| resource))
+        Ok(self.made_at_first_use().default_resource.get_or_init(|| resource))
     }
 
     #[cold]

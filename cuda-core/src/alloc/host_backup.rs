@@ -46,7 +46,7 @@ impl HostBackup {
     /// Unpins what holds no contents, and says how many bytes that was. If there is any, the driver
     /// waits for the device.
     pub fn trim(&self) -> Result<usize> {
-        self.0.slabs()?.trim()
+        self.0.slabs()?.trim(&self.0.gpu().enter()?)
     }
 
     /// Drops this handle. If it is the last owner, returns the error that dropping sends to the

@@ -4,7 +4,8 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use crate::base::{MemoryKind, Mutex, Rank, Result, Usage};
-use crate::memory::{Allocation, MemoryResource};
+use crate::context::{DriverLink, Drops};
+use crate::memory::{Allocation, FreeListener, MemoryResource};
 use crate::runtime::Stream;
 
 /// Counts what is allocated through it. Clones share the figures.
@@ -23,7 +24,7 @@ use crate::runtime::Stream;
 #[derive(Debug, Clone)]
 pub struct Metered<R> {
     resource: R,
-    stats: Arc<Mutex<MeteredStats>>,
+    meter: Arc<Meter>,
 }
 
 static_assertions::assert_impl_all!(Metered<super::Pool>: Send, Sync);
@@ -46,25 +47,29 @@ pub struct MeteredStats {
     pub failures: u64,
 }
 
-struct Counted {
-    stats: Arc<Mutex<MeteredStats>>,
-    bytes: usize,
+#[derive(Debug)]
+struct Meter {
+    stats: Mutex<MeteredStats>,
+    driver: DriverLink,
 }
 
 impl<R> Metered<R> {
     /// Starts counting from zero.
     pub fn new(resource: R) -> Self {
-        Self { resource, stats: Arc::new(Mutex::new(Rank::Metered, MeteredStats::default())) }
+        let stats = Mutex::new(Rank::Metered, MeteredStats::default());
+        Self { resource, meter: Arc::new(Meter { stats, driver: DriverLink::default() }) }
     }
 
     /// The figures.
     pub fn stats(&self) -> MeteredStats {
-        *self.stats.lock()
+        self.meter.driver.settle();
+        *self.meter.stats.lock()
     }
 
     /// Brings the high-water mark down to the live bytes.
     pub fn reset_peaks(&self) {
-        let mut stats = self.stats.lock();
+        self.meter.driver.settle();
+        let mut stats = self.meter.stats.lock();
         stats.peak_live = stats.live;
     }
 
@@ -76,8 +81,12 @@ impl<R> Metered<R> {
 
 impl<R: MemoryResource> MemoryResource for Metered<R> {
     fn allocate(&self, stream: &Stream, bytes: NonZeroUsize) -> Result<Allocation> {
+        stream.driver().check_process()?;
+        self.meter.driver.set(stream.gpu().shared());
+        // A drop that is yet to be counted would raise the peak.
+        stream.gpu().shared().settle(Drops::Quick);
         let outcome = self.resource.allocate(stream, bytes);
-        let (mut stats, bytes) = (self.stats.enter(stream.driver())?, bytes.get());
+        let (mut stats, bytes) = (self.meter.stats.lock(), bytes.get());
         let allocation = outcome.inspect_err(|_| stats.failures += 1)?;
         stats.live += bytes;
         stats.live_allocations += 1;
@@ -85,7 +94,7 @@ impl<R: MemoryResource> MemoryResource for Metered<R> {
         stats.total = stats.total.saturating_add(bytes as u64);
         stats.allocations += 1;
         drop(stats);
-        Ok(allocation.with_guard(Counted { stats: self.stats.clone(), bytes }))
+        Ok(allocation.with_listener(self.meter.clone(), bytes))
     }
 
     fn kind(&self) -> MemoryKind {
@@ -101,10 +110,10 @@ impl<R: MemoryResource> MemoryResource for Metered<R> {
     }
 }
 
-impl Drop for Counted {
-    fn drop(&mut self) {
+impl FreeListener for Meter {
+    fn on_free(self: Arc<Self>, bytes: usize) {
         let mut stats = self.stats.lock();
-        stats.live -= self.bytes;
+        stats.live -= bytes;
         stats.live_allocations -= 1;
     }
 }

@@ -80,7 +80,7 @@ impl MemoryResource for PinnedCache {
 
     fn trim(&self) -> Result<usize> {
         self.slabs.gpu().shared().run_deferred();
-        self.slabs.trim()
+        self.slabs.trim(&self.slabs.gpu().enter()?)
     }
 }
 

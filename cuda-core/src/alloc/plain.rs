@@ -5,6 +5,7 @@ use std::num::NonZeroUsize;
 use cuda_driver::{DeviceMemory, ManagedMemory, PinnedFlags, PinnedMemory};
 
 use crate::base::{MemoryKind, Result, Shortage, Usage};
+use crate::context::{Entered, Gpu};
 use crate::memory::{Allocation, MemoryResource};
 use crate::runtime::Stream;
 
@@ -73,9 +74,9 @@ impl MemoryResource for PlainDevice {
     fn allocate(&self, stream: &Stream, bytes: NonZeroUsize) -> Result<Allocation> {
         let (stream, bytes) = (stream.for_allocation()?, bytes.get());
         let gpu = stream.gpu();
-        let memory = gpu
-            .with_reclaim(bytes, || DeviceMemory::allocate(gpu.context(), bytes))
-            .map_err(|error| gpu.explain(error, shortage("cuMemAlloc", bytes)))?;
+        let entered = &enter(gpu)?;
+        let memory = allocate_device_memory(gpu, entered, bytes)
+            .map_err(|error| gpu.explain(entered, error, shortage("cuMemAlloc", bytes)))?;
         Ok(Allocation::of_device_memory(stream, memory).listed_as(NAME))
     }
 }
@@ -84,9 +85,14 @@ impl MemoryResource for PlainPinned {
     fn allocate(&self, stream: &Stream, bytes: NonZeroUsize) -> Result<Allocation> {
         let (stream, bytes) = (stream.for_allocation()?, bytes.get());
         let (gpu, flags) = (stream.gpu(), PinnedFlags::PORTABLE | PinnedFlags::DEVICE_MAP);
+        let entered = &enter(gpu)?;
         let memory = gpu
-            .pin(bytes, || PinnedMemory::allocate(gpu.context(), bytes, self.flags | flags))
-            .map_err(|error| gpu.explain_on_host(error, shortage("cuMemHostAlloc", bytes)))?;
+            .pin(entered, bytes, |context| {
+                PinnedMemory::allocate(context, bytes, self.flags | flags)
+            })
+            .map_err(|error| {
+                gpu.explain_on_host(entered, error, shortage("cuMemHostAlloc", bytes))
+            })?;
         Ok(Allocation::of_pinned_memory(stream, memory)?.listed_as(NAME))
     }
 
@@ -99,15 +105,31 @@ impl MemoryResource for PlainManaged {
     fn allocate(&self, stream: &Stream, bytes: NonZeroUsize) -> Result<Allocation> {
         let (stream, bytes) = (stream.for_allocation()?, bytes.get());
         let gpu = stream.gpu();
-        let memory = gpu
-            .with_relaxed_capture(|| ManagedMemory::allocate(gpu.context(), bytes))
-            .map_err(|error| gpu.explain_on_host(error, shortage("cuMemAllocManaged", bytes)))?;
+        let entered = &enter(gpu)?;
+        let memory = gpu.call(entered, |context| ManagedMemory::allocate(context, bytes)).map_err(
+            |error| gpu.explain_on_host(entered, error, shortage("cuMemAllocManaged", bytes)),
+        )?;
         Ok(Allocation::of_managed_memory(stream, memory).listed_as(NAME))
     }
 
     fn kind(&self) -> MemoryKind {
         MemoryKind::Managed
     }
+}
+
+/// The free of such memory waits for the device, so entering alone leaves those that callbacks began.
+pub(crate) fn enter(gpu: &Gpu) -> Result<Entered> {
+    gpu.shared().run_deferred();
+    gpu.enter()
+}
+
+pub(crate) fn allocate_device_memory(
+    gpu: &Gpu,
+    entered: &Entered,
+    bytes: usize,
+) -> Result<DeviceMemory> {
+    let allocate = || gpu.call(entered, |context| DeviceMemory::allocate(context, bytes));
+    gpu.with_reclaim(entered, bytes, allocate)
 }
 
 fn shortage(resource: &'static str, bytes: usize) -> Shortage {

@@ -148,13 +148,15 @@ impl Stream {
         let (gpu, flags) =
             (stream.gpu(), flags | RegisterFlags::PORTABLE | RegisterFlags::DEVICE_MAP);
         let shortage = Shortage::of_memory("cuMemHostRegister", bytes, Usage::default());
+        let entered = &gpu.enter()?;
         // SAFETY: passed on to the caller.
-        let register =
-            || unsafe { HostRegistration::register(gpu.context(), host.as_host(), bytes, flags) };
+        let register = |context: &_| unsafe {
+            HostRegistration::register(context, host.as_host(), bytes, flags)
+        };
         let registration = gpu
-            .with_relaxed_capture(register)
-            .map_err(|error| gpu.explain_on_host(error, shortage))?;
-        Ok((stream, Some(registration), gpu.context().device_address_of(host)?))
+            .call(entered, register)
+            .map_err(|error| gpu.explain_on_host(entered, error, shortage))?;
+        Ok((stream, Some(registration), gpu.context(entered).device_address_of(host)?))
     }
 }
 
@@ -180,16 +182,18 @@ impl<T: Pod, S> Registered<T, S> {
         if allocation.resource().use_by_graphs()?.is_some() {
             return Err(in_use());
         }
-        allocation.resource().wait_until_unused()?;
-        let (gpu, mut loan) = (allocation.origin().gpu(), self.owner.loan.lock());
+        let gpu = allocation.origin().gpu();
+        let entered = &gpu.enter()?;
+        allocation.resource().wait_until_unused(entered)?;
+        let mut loan = self.owner.loan.lock();
         let registration = &mut loan.as_mut().ok_or_else(in_use)?.registration;
         if registration.is_some() {
-            gpu.with_relaxed_capture(|| {
+            gpu.call(entered, |context| {
                 registration.take().map_or(Ok(()), HostRegistration::close).inspect_err(|_| {
                     let (host, bytes) = (self.owner.host, allocation.size());
                     // SAFETY: the registration has not ended, and `close` gave up its only handle.
                     *registration =
-                        Some(unsafe { HostRegistration::from_raw(gpu.context(), host, bytes) });
+                        Some(unsafe { HostRegistration::from_raw(context, host, bytes) });
                 })
             })?;
         }

@@ -4,18 +4,16 @@
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
-use super::{Arena, GraphPool};
-use crate::base::{MemoryKind, Mutex, Rank, Result};
-use crate::memory::{
-    Allocation, Captured, Extent, FreeWhen, Freed, MemoryResource, Owner, Readiness,
-};
+use super::{ArenaHandle, GraphPool};
+use crate::base::{MemoryKind, Result};
+use crate::memory::{Allocation, Extent, FreeWhen, Freed, MemoryResource, Owner, Readiness};
 use crate::runtime::{Capture, Device, Stream};
 
 /// Where a graph's temporaries come from.
 #[derive(Debug, Clone)]
 pub(crate) enum Temporaries {
     /// An arena, in which the graph keeps what its capture has used.
-    Arena(Arena),
+    Arena(ArenaHandle),
     Pool(GraphPool),
     /// Allocation nodes, which the driver backs at each replay.
     Driver,
@@ -26,15 +24,18 @@ pub(crate) enum Temporaries {
 impl Temporaries {
     /// The arena that all the device's graphs share, unless they have a cap or a pool.
     pub(crate) fn shared(device: &Device) -> Result<Self> {
-        let slot = device.graph_heap_slot();
-        if slot.get::<Arena>().is_none() {
-            let arena = Arena::for_graphs(device, None)?;
-            slot.get_or_init(|| arena);
-        }
-        Ok(slot.get().cloned().map_or(Self::Device, Self::Arena))
+        let shared = &device.made_at_first_use().graph_heap;
+        let arena = match shared.get() {
+            Some(arena) => arena,
+            None => {
+                let arena = ArenaHandle::for_graphs(device, None)?;
+                shared.get_or_init(|| arena)
+            }
+        };
+        Ok(Self::Arena(arena.clone()))
     }
 
-    pub(crate) fn arena(&self) -> Option<&Arena> {
+    pub(crate) fn arena(&self) -> Option<&ArenaHandle> {
         match self {
             Self::Arena(arena) => Some(arena),
             Self::Pool(pool) => Some(pool.arena()),
@@ -57,18 +58,13 @@ impl Temporaries {
         }
     }
 
-    /// The source of an open capture.
-    pub(crate) fn of(capture: &Capture) -> &Mutex<Option<Self>> {
-        capture.temporaries.get_or_init(|| Mutex::new(Rank::Capture, None))
-    }
-
     pub(super) fn allocate(
         capture: &Capture,
         stream: &Stream,
         bytes: NonZeroUsize,
     ) -> Result<Allocation> {
         let _operation = stream.begin()?;
-        let source = Self::of(capture).lock().clone();
+        let source = capture.temporaries.lock().clone();
         let allocation = match source {
             Some(Self::Arena(arena)) => arena.allocate_on(stream, bytes)?,
             Some(Self::Pool(pool)) => pool.arena().allocate_on(stream, bytes)?,
@@ -84,7 +80,7 @@ impl Temporaries {
             }
             Some(Self::Device) | None => return stream.device().allocate(capture.outside(), bytes),
         };
-        Captured::of(capture).add_temporary(allocation.resource());
+        capture.used.add_temporary(allocation.resource());
         Ok(allocation)
     }
 }

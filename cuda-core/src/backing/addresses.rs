@@ -2,10 +2,9 @@
 
 use std::sync::Arc;
 
-use cuda_driver::{Access, DevicePtr, Location, Mapping, PhysicalMemory, Reservation};
+use cuda_driver::{Access, Context, DevicePtr, Location, Mapping, PhysicalMemory, Reservation};
 
 use crate::base::{Error, Result};
-use crate::context::Gpu;
 use crate::fit::{Span, overlap};
 
 /// What one place may do with some memory.
@@ -46,9 +45,13 @@ impl Addresses {
     }
 
     /// These and the `bytes` that follow them, or `None` if something else is there.
-    pub(crate) fn extended(&self, gpu: &Gpu, bytes: usize) -> cuda_driver::Result<Option<Self>> {
+    pub(crate) fn extended(
+        &self,
+        context: &Context,
+        bytes: usize,
+    ) -> cuda_driver::Result<Option<Self>> {
         let (mut extended, end) = (self.clone(), self.0.last().map(|last| last.end()));
-        let added = extended.add(Reservation::reserve(gpu.context(), bytes, 0, end)?);
+        let added = extended.add(Reservation::reserve(context, bytes, 0, end)?);
         Ok((Some(DevicePtr::from_raw(added.start)) == end).then_some(extended))
     }
 

@@ -12,7 +12,7 @@ use super::{
     with_room_for,
 };
 use crate::base::{Error, MIB, Result};
-use crate::context::Queue;
+use crate::context::{Entered, Queue};
 use crate::fit::{Span, length, overlap};
 
 /// What becomes of the data in memory that goes to sleep.
@@ -82,6 +82,7 @@ fn mapped_parts<'a>(spans: &[Span], mappings: impl IntoIterator<Item = &'a Mappi
 /// Runs `copies` on a stream of their own, so that they wait for nobody's later work, and then waits
 /// for them. The outer error says that they may still be running.
 fn on_own_stream<R>(
+    entered: &Entered,
     staging: &Staging,
     copies: impl FnOnce(&Queue) -> Result<R>,
 ) -> Result<Result<R>> {
@@ -90,9 +91,9 @@ fn on_own_stream<R>(
         Err(error) => return Ok(Err(error)),
     };
     let outcome = copies(&queue);
-    match queue.synchronize() {
+    match queue.synchronize(entered) {
         Ok(()) => Ok(outcome),
-        Err(error) => queue.synchronize().map(|()| Err(error)),
+        Err(error) => queue.synchronize(entered).map(|()| Err(error)),
     }
 }
 
@@ -112,6 +113,7 @@ impl Backup {
     /// Keeps the parts of `spans` that `mappings` cover, as `keep` says, or else zeros for them. Both
     /// are in address order. It may call the user's hook.
     pub(crate) fn save<'a>(
+        entered: &Entered,
         staging: &Staging,
         keep: Keep<'_>,
         spans: &[Span],
@@ -121,10 +123,12 @@ impl Backup {
         // SAFETY: the borrowed mappings cover the parts.
         unsafe {
             match keep {
-                Keep::Pageable if !parts.is_empty() => Self::save_pageable(staging, parts),
+                Keep::Pageable if !parts.is_empty() => Self::save_pageable(entered, staging, parts),
                 Keep::In(store) if !parts.is_empty() => {
                     let bytes = total(&parts).saturating_sub(Self::kept_in(store, staging, &parts));
-                    store.with_room_for(bytes, || Self::save_in(staging, store, parts))
+                    store.with_room_for(entered, bytes, || {
+                        Self::save_in(entered, staging, store, parts)
+                    })
                 }
                 _ => Ok(Self(parts.into_iter().map(|part| (part, Contents::Zeros)).collect())),
             }
@@ -133,8 +137,13 @@ impl Backup {
 
     /// # Safety
     /// The parts stay mapped during the call.
-    unsafe fn save_pageable(staging: &Staging, parts: Vec<Span>) -> Result<Self> {
-        let _claim = staging.gpu().claim_host_memory_for("a sleep's backup", total(&parts))?;
+    unsafe fn save_pageable(
+        entered: &Entered,
+        staging: &Staging,
+        parts: Vec<Span>,
+    ) -> Result<Self> {
+        let _claim =
+            staging.gpu().claim_host_memory_for(entered, "a sleep's backup", total(&parts))?;
         let room = |span: Span| Ok((with_room_for(extent(&span).1)?, span));
         let mut saved: Vec<(Vec<u8>, Span)> =
             parts.into_iter().flat_map(pieces).map(room).collect::<Result<_>>()?;
@@ -143,8 +152,8 @@ impl Backup {
             Download { from, target: &mut room.spare_capacity_mut()[..bytes] }
         }));
         // SAFETY: the caller vouches for the sources.
-        on_own_stream(staging, |queue| unsafe {
-            staging.download(queue, &mut downloads, Threads::Scoped, ())
+        on_own_stream(entered, staging, |queue| unsafe {
+            staging.download(entered, queue, &mut downloads, Threads::Scoped, ())
         })??;
         let filled = |(mut room, span): (Vec<u8>, Span)| {
             // SAFETY: the download has written every byte.
@@ -163,7 +172,12 @@ impl Backup {
 
     /// # Safety
     /// The parts stay mapped during the call.
-    unsafe fn save_in(staging: &Staging, store: &BackupStore, parts: Vec<Span>) -> Result<Self> {
+    unsafe fn save_in(
+        entered: &Entered,
+        staging: &Staging,
+        store: &BackupStore,
+        parts: Vec<Span>,
+    ) -> Result<Self> {
         if store.gpu().driver() != staging.gpu().driver() {
             return Err(Error::invalid("the backup and the memory belong to different drivers"));
         }
@@ -196,8 +210,10 @@ impl Backup {
             Ok(unsafe { queue.raw().copy(from, lease.address(), bytes) }?)
         };
         if !to_copy.is_empty() {
-            on_own_stream(staging, |queue| to_copy.iter().try_for_each(|it| copy(queue, it)))
-                .inspect_err(|_| std::mem::forget(to_copy.clone()))??;
+            on_own_stream(entered, staging, |queue| {
+                to_copy.iter().try_for_each(|it| copy(queue, it))
+            })
+            .inspect_err(|_| std::mem::forget(to_copy.clone()))??;
         }
         newly_frozen.into_iter().for_each(|(frozen, copies)| store.remember(frozen, copies));
         held.extend(to_copy);
@@ -209,6 +225,7 @@ impl Backup {
     /// and which nothing else uses yet. If a copy may still be running, the runs are leaked.
     pub(crate) fn restore<K>(
         &self,
+        entered: &Entered,
         staging: &Staging,
         runs: Vec<MappedRun>,
         also_kept: K,
@@ -240,11 +257,11 @@ impl Backup {
                         }
                     }
                 }
-                staging.upload(queue, &uploads, Default::default())
+                staging.upload(entered, queue, &uploads, Default::default())
             }
         };
         let kept = (runs, also_kept);
-        match if parts.is_empty() { Ok(Ok(())) } else { on_own_stream(staging, copies) } {
+        match if parts.is_empty() { Ok(Ok(())) } else { on_own_stream(entered, staging, copies) } {
             Ok(outcome) => outcome.map(|()| kept),
             Err(error) => {
                 let leases = self.0.iter().filter_map(|(_, contents)| match contents {

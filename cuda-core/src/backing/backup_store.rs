@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use super::{FrozenSpan, Lease, PinnedSlabs};
 use crate::base::{Mutex, OutOfMemoryCause, Rank, Result};
-use crate::context::Gpu;
+use crate::context::{Entered, Gpu};
 use crate::fit::Span;
 
 /// Addresses, with their contents.
@@ -31,7 +31,9 @@ impl BackupStore {
 
     /// The slabs, without the copies of frozen buffers that are gone.
     pub(crate) fn slabs(&self) -> Result<&Arc<PinnedSlabs>> {
-        self.frozen.enter(self.gpu().driver())?.retain(|_, (span, _)| span.strong_count() > 0);
+        self.frozen
+            .lock_unless_forked(self.gpu().driver())?
+            .retain(|_, (span, _)| span.strong_count() > 0);
         Ok(&self.slabs)
     }
 
@@ -39,6 +41,7 @@ impl BackupStore {
     /// of idle slabs.
     pub(super) fn with_room_for<R>(
         &self,
+        entered: &Entered,
         bytes: usize,
         save: impl FnOnce() -> Result<R>,
     ) -> Result<R> {
@@ -46,12 +49,12 @@ impl BackupStore {
         let before = slabs.known_usage();
         // Past the cap, the cap is the error to give.
         let grows = bytes > before.cached && bytes <= slabs.cap.saturating_sub(before.live);
-        let claim = || gpu.claim_host_memory_for(slabs.name, bytes - before.cached);
+        let claim = || gpu.claim_host_memory_for(entered, slabs.name, bytes - before.cached);
         let _claim = grows.then(claim).transpose()?;
         save().inspect_err(|error| {
             // Another process has taken the room meanwhile.
             if error.out_of_memory().is_some_and(|it| it.cause == OutOfMemoryCause::HostFull) {
-                gpu.report(slabs.trim().map(drop));
+                gpu.report(slabs.trim(entered).map(drop));
             }
         })
     }

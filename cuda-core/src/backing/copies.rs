@@ -9,7 +9,7 @@ use cuda_driver::DevicePtr;
 use super::host_copy::Stores;
 use super::{Lead, Lease, Staging, Threads, with_room_for};
 use crate::base::{KIB, Mutex, Rank, Result};
-use crate::context::Queue;
+use crate::context::{Entered, Queue};
 
 /// The driver takes a copy of this much pageable memory at once, and faster than a chunk can.
 const SMALL: usize = 16 * KIB;
@@ -57,22 +57,29 @@ impl Source<'_> {
 }
 
 impl Staging {
-    /// Queues the copy of a short slice, and says whether it could. The target is device memory: the
-    /// driver refuses this call for a host pool's.
+    /// Whether the driver takes that many bytes for device memory in one short call.
+    #[inline]
+    pub(crate) fn is_short(&self, bytes: usize) -> bool {
+        bytes <= SMALL && self.gpu().host_link().needs_staging
+    }
+
+    /// Queues the copy of a slice that [is short](Staging::is_short).
     ///
     /// # Safety
-    /// As [`Staging::upload`].
+    /// As [`Staging::upload`]. The target is device memory: the driver refuses this call for a host pool's.
     #[inline]
-    pub(crate) unsafe fn upload_short(queue: &Queue, source: &[u8], to: DevicePtr) -> Result<bool> {
-        if !queue.gpu().host_link().needs_staging {
-            return Ok(false);
-        }
+    pub(crate) unsafe fn upload_short(
+        &self,
+        queue: &Queue,
+        source: &[u8],
+        to: DevicePtr,
+    ) -> Result<()> {
+        assert!(self.is_short(source.len()), "only a short slice goes through the stack");
         // SAFETY: each room is large enough, the driver stages it, and the caller vouches for the target.
         unsafe {
             match source.len() {
-                ..=TINY => through_stack::<TINY>(queue, source, to).map(|()| true),
-                bytes if bytes <= SMALL => through_stack::<SMALL>(queue, source, to).map(|()| true),
-                _ => Ok(false),
+                ..=TINY => through_stack::<TINY>(queue, source, to),
+                _ => through_stack::<SMALL>(queue, source, to),
             }
         }
     }
@@ -83,6 +90,7 @@ impl Staging {
     /// `queue` is not capturing, and may write each upload's bytes at its target.
     pub(crate) unsafe fn upload(
         &self,
+        entered: &Entered,
         queue: &Queue,
         uploads: &[Upload<'_>],
         (threads, lead): (Threads<'_>, Lead),
@@ -98,19 +106,17 @@ impl Staging {
         });
         let context = queue.raw().context();
         // SAFETY: passed on to the caller.
-        let send = |piece| unsafe { self.send(queue, piece, stores, lead) };
-        // A driver call comes first: where this thread may make none, it must not wait for helpers.
-        context.with_current(|| {
-            pace.share_out(pieces, |mut pieces| {
-                context.with_current(|| Iterator::try_for_each(&mut pieces, send))?
-            })
-        })?
+        let send = |piece| unsafe { self.send(entered, queue, piece, stores, lead) };
+        pace.share_out(pieces, |mut pieces| {
+            context.with_current(|| Iterator::try_for_each(&mut pieces, send))?
+        })
     }
 
     /// # Safety
     /// As [`Staging::upload`].
     unsafe fn send(
         &self,
+        entered: &Entered,
         queue: &Queue,
         piece: Piece<'_>,
         stores: Stores,
@@ -118,7 +124,7 @@ impl Staging {
     ) -> Result<()> {
         let Piece { upload: Upload { source, to }, offset, bytes } = piece;
         let to = to.byte_add(offset);
-        let Some(mut chunk) = self.chunk(queue, bytes, lead)? else {
+        let Some(mut chunk) = self.chunk(entered, queue, bytes, lead)? else {
             let mut read = Vec::new();
             let slice = match source {
                 Source::Slice(slice) => &slice[offset..][..bytes],
@@ -130,7 +136,7 @@ impl Staging {
             };
             // SAFETY: the caller vouches for the target, and the slice outlives the wait.
             unsafe { queue.raw().copy(DevicePtr::from_host(slice.as_ptr()), to, bytes)? };
-            return finish_with_slice(queue).map(|()| drop(read));
+            return finish_with_slice(entered, queue).map(|()| drop(read));
         };
         let staged = chunk.address();
         // SAFETY: the chunk is idle, ours, long enough and initialised, and is kept for the copy.
@@ -157,6 +163,7 @@ impl Staging {
     /// `queue` is not capturing, and may read each target's bytes at its source.
     pub(crate) unsafe fn download(
         &self,
+        entered: &Entered,
         queue: &Queue,
         downloads: &mut [Download<'_>],
         threads: Threads<'_>,
@@ -168,12 +175,13 @@ impl Staging {
             let starts = (0..).step_by(pace.piece).map(|offset| from.byte_add(offset));
             starts.zip(target.chunks_mut(pace.piece))
         });
-        let (unload, last) = (|arrival| unload(arrival, stores), Mutex::new(Rank::Transfer, None));
+        let (unload, last) =
+            (|arrival| unload(entered, arrival, stores), Mutex::new(Rank::Transfer, None));
         let receive = |pieces: &mut dyn Iterator<Item = (DevicePtr, _)>| {
             let mut previous = None;
             for (from, piece) in pieces {
                 // SAFETY: passed on to the caller.
-                if let Some(arrival) = unsafe { self.request(queue, from, piece)? } {
+                if let Some(arrival) = unsafe { self.request(entered, queue, from, piece)? } {
                     // The link fills this chunk while the thread empties the one before.
                     previous.replace(arrival).map_or(Ok(()), unload)?;
                 }
@@ -184,10 +192,7 @@ impl Staging {
             previous.map_or(Ok(()), unload)
         };
         let context = queue.raw().context();
-        // As for an upload, a driver call comes first.
-        context.with_current(|| {
-            pace.share_out(pieces, |pieces| context.with_current(|| receive(pieces))?)
-        })??;
+        pace.share_out(pieces, |pieces| context.with_current(|| receive(pieces))?)?;
         drop(in_progress);
         last.into_inner().map_or(Ok(()), unload)
     }
@@ -198,15 +203,16 @@ impl Staging {
     /// As [`Staging::download`].
     unsafe fn request<'a>(
         &self,
+        entered: &Entered,
         queue: &Queue,
         from: DevicePtr,
         piece: &'a mut [MaybeUninit<u8>],
     ) -> Result<Option<Arrival<'a>>> {
         let bytes = piece.len();
-        let Some(mut chunk) = self.chunk(queue, bytes, Lead::Shared)? else {
+        let Some(mut chunk) = self.chunk(entered, queue, bytes, Lead::Shared)? else {
             // SAFETY: the caller vouches for the source, and the slice outlives the wait.
             unsafe { queue.raw().copy(from, DevicePtr::from_host(piece.as_mut_ptr()), bytes)? };
-            return finish_with_slice(queue).map(|()| None);
+            return finish_with_slice(entered, queue).map(|()| None);
         };
         // SAFETY: the chunk is idle, ours and long enough, and is kept for the copy.
         unsafe { queue.raw().copy(from, chunk.address(), bytes)? };
@@ -233,15 +239,15 @@ unsafe fn through_stack<const ROOM: usize>(
     }
 }
 
-fn unload((mut chunk, piece): Arrival<'_>, stores: Stores) -> Result<()> {
-    chunk.wait()?;
+fn unload(entered: &Entered, (mut chunk, piece): Arrival<'_>, stores: Stores) -> Result<()> {
+    chunk.wait(entered)?;
     // SAFETY: the chunk is ours, and the copy that filled it with this many bytes has finished.
     unsafe { stores.copy(chunk.address().as_host(), piece) };
     Ok(())
 }
 
 /// The slice may be pinned, in which case the driver has not yet touched it.
-fn finish_with_slice(queue: &Queue) -> Result<()> {
+fn finish_with_slice(entered: &Entered, queue: &Queue) -> Result<()> {
     // The borrow ends whatever happens, so a failed wait gets a second try.
-    queue.synchronize().inspect_err(|_| _ = queue.synchronize())
+    queue.synchronize(entered).inspect_err(|_| _ = queue.synchronize(entered))
 }

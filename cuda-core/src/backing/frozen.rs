@@ -49,7 +49,7 @@ impl FrozenSpans {
 
 impl Drop for FrozenSpan {
     fn drop(&mut self) {
-        if let Ok(mut spans) = self.list.spans.enter(&self.list.driver)
+        if let Ok(mut spans) = self.list.spans.lock_unless_forked(&self.list.driver)
             && spans.get(&self.span.start).is_some_and(|listed| std::ptr::eq(listed.as_ptr(), self))
         {
             spans.remove(&self.span.start);

@@ -23,14 +23,15 @@ impl KeptBytes {
     /// At least `bytes`, which is not zero.
     pub(super) fn new(slabs: &Arc<PinnedSlabs>, bytes: usize) -> Result<Self> {
         let (gpu, bytes) = (slabs.gpu(), bytes.next_multiple_of(PinnedSlabs::GRAIN));
-        let lease = match slabs.reuse(bytes)? {
-            None => slabs.grow(bytes)?,
+        let entered = &gpu.enter()?;
+        let lease = match slabs.reuse(entered, bytes)? {
+            None => slabs.grow(entered, bytes)?,
             lease => lease,
         };
-        let pin = || PinnedMemory::allocate(gpu.context(), bytes, PinnedFlags::empty());
+        let pin = |context: &_| PinnedMemory::allocate(context, bytes, PinnedFlags::empty());
         Ok(match lease {
             Some(lease) => Self::Leased(lease),
-            None => Self::Alone(gpu.guard(gpu.pin(bytes, pin)?)),
+            None => Self::Alone(gpu.guard(gpu.pin(entered, bytes, pin)?)),
         })
     }
 

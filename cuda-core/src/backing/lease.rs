@@ -1,11 +1,12 @@
 use std::sync::Arc;
+use std::time::Duration;
 
 use cuda_driver::DevicePtr;
 
 use super::PinnedSlabs;
 use super::pinned::Obstacle;
 use crate::base::{ErrorKind, Result, Shortage};
-use crate::context::{Ticket, wait_briefly};
+use crate::context::{Entered, Ticket, wait_briefly};
 
 /// Part of a slab. It goes back when this is dropped, and is reused after the work that it was told of.
 #[derive(Debug)]
@@ -37,8 +38,8 @@ impl Lease {
     }
 
     /// Blocks until the host may use the memory.
-    pub(super) fn wait(&mut self) -> Result<()> {
-        self.work.iter().try_for_each(Ticket::wait)?;
+    pub(super) fn wait(&mut self, entered: &Entered) -> Result<()> {
+        self.work.iter().try_for_each(|work| work.wait(entered))?;
         self.work = None;
         Ok(())
     }
@@ -50,34 +51,39 @@ impl PinnedSlabs {
     #[inline]
     pub(crate) fn obtain(self: &Arc<Self>, bytes: usize) -> Result<Lease> {
         let size = bytes.checked_next_multiple_of(Self::GRAIN).filter(|&size| size <= self.cap);
-        let size = size.ok_or_else(|| self.gpu().over_cap(self.shortage(bytes)))?;
-        self.reuse(size)?.map_or_else(|| self.obtain_slowly(size), Ok)
+        let lease = size.and_then(|size| self.take_idle(size));
+        lease.map_or_else(|| self.obtain_slowly(bytes, size), Ok)
     }
 
+    /// `size` is `None` if it is over the cap.
     #[cold]
-    fn obtain_slowly(self: &Arc<Self>, bytes: usize) -> Result<Lease> {
+    fn obtain_slowly(self: &Arc<Self>, requested: usize, size: Option<usize>) -> Result<Lease> {
         let gpu = self.gpu();
-        // A driver call comes first: a callback must not wait for a thread that waits for it.
-        gpu.context().is_current()?;
+        let entered = &gpu.enter()?;
+        let bytes = size.ok_or_else(|| gpu.over_cap(entered, self.shortage(requested)))?;
         loop {
-            let refusal = match self.grow(bytes) {
+            if let Some(lease) = self.reuse(entered, bytes)? {
+                return Ok(lease);
+            }
+            let refusal = match self.grow(entered, bytes) {
                 Ok(Some(lease)) => return Ok(lease),
                 Ok(None) => None,
                 Err(error) if error.kind() == ErrorKind::OutOfMemory => Some(error),
                 Err(error) => return Err(error),
             };
             match (self.obstacle(bytes), refusal) {
-                _ if gpu.shared().run_deferred() => {}
-                (Obstacle::Passing(work), _) => _ = wait_briefly(&work)?,
-                (Obstacle::IdleSlabs, _) => _ = self.trim()?,
+                _ if gpu.shared().finish_drops(entered) => {}
+                (Obstacle::Passing(work), _) => _ = wait_briefly(entered, &work)?,
+                (Obstacle::InFlight, _) => self.in_flight.wait_for_holders(Duration::MAX),
+                (Obstacle::IdleSlabs, _) => _ = self.trim(entered)?,
                 (Obstacle::System, None) => {}
+                _ if gpu.shared().await_drops(entered, Duration::MAX) => {}
                 (Obstacle::System, Some(error)) => {
-                    return Err(gpu.explain_on_host(error, self.shortage(bytes)));
+                    return Err(gpu.explain_on_host(entered, error, self.shortage(bytes)));
                 }
-                (Obstacle::LiveBuffers, _) => return Err(gpu.over_cap(self.shortage(bytes))),
-            }
-            if let Some(lease) = self.reuse(bytes)? {
-                return Ok(lease);
+                (Obstacle::LiveBuffers, _) => {
+                    return Err(gpu.over_cap(entered, self.shortage(bytes)));
+                }
             }
         }
     }

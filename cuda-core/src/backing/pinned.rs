@@ -8,9 +8,12 @@ use rustc_hash::FxHashMap;
 
 use super::Lease;
 use crate::base::{
-    Cap, Epoch, Guard, MIB, MemoryHolder, MemoryKind, Mutex, Rank, Result, Usage, close, slow_path,
+    Cap, Epoch, FairRwLock, MIB, MemoryHolder, MemoryKind, Mutex, Rank, Result, Usage, close,
+    slow_path,
 };
-use crate::context::{Cache, Gpu, Guarded, Pending, StreamId, Teardown, Ticket};
+use crate::context::{
+    Cache, Drops, Entered, Gpu, Guarded, Pending, StreamId, Teardown, Ticket, first_pending,
+};
 use crate::fit::{ALIGNMENT, Fit, NodeId, Slab};
 
 /// Pinning costs about a millisecond however little is asked for, so small leases share a slab.
@@ -18,6 +21,8 @@ pub(super) const SLAB: usize = 2 * MIB;
 
 pub(crate) struct PinnedSlabs {
     books: Guarded<Mutex<Books>>,
+    /// Shared by the threads that are pinning or releasing. It is taken and let go under that lock.
+    pub(super) in_flight: FairRwLock,
     pub(super) name: &'static str,
     pub(super) cap: usize,
     gpu: Gpu,
@@ -35,16 +40,16 @@ struct Books {
     taken: usize,
     /// The slabs, with those that are being pinned or released outside the lock.
     cap: Cap,
-    /// Threads that are doing that.
-    operations_in_flight: usize,
     gpu: Gpu,
 }
 
 /// What stands between a request and its memory.
 #[derive(Debug)]
 pub(super) enum Obstacle {
-    /// Nothing any more, or only this work, or a thread that is pinning or releasing.
+    /// Nothing any more, or only this work.
     Passing(Vec<Ticket>),
+    /// Another thread is pinning or releasing.
+    InFlight,
     IdleSlabs,
     /// The cap has room.
     System,
@@ -88,11 +93,11 @@ impl PinnedSlabs {
             pending_bytes: FxHashMap::default(),
             taken: 0,
             cap: Cap::new(Some(cap)),
-            operations_in_flight: 0,
             gpu: gpu.clone(),
         };
         let books = gpu.guard(Mutex::new(Rank::PinnedSlabs, books));
-        let slabs = Arc::new(Self { books, name, cap, gpu: gpu.clone() });
+        let slabs =
+            Arc::new(Self { books, in_flight: FairRwLock::default(), name, cap, gpu: gpu.clone() });
         gpu.add_cache(&slabs, None);
         slabs
     }
@@ -109,45 +114,45 @@ impl PinnedSlabs {
         Some(Lease::new(self.clone(), placed.address, bytes))
     }
 
-    /// Memory that is pinned already, and idle. `bytes` is a multiple of [`Self::GRAIN`].
-    pub(crate) fn reuse(self: &Arc<Self>, bytes: usize) -> Result<Option<Lease>> {
+    /// Memory that is pinned already, and known to be idle. `bytes` is a multiple of [`Self::GRAIN`].
+    #[inline]
+    pub(super) fn take_idle(self: &Arc<Self>, bytes: usize) -> Option<Lease> {
         let mut books = self.books.lock();
-        if let Some(lease) = self.lease(&mut books, bytes) {
-            return Ok(Some(lease));
-        }
-        books.take_finished();
+        self.lease(&mut books, bytes).or_else(|| {
+            books.take_finished();
+            self.lease(&mut books, bytes)
+        })
+    }
+
+    /// Like [`Self::take_idle`], and asks the streams what they have finished.
+    pub(crate) fn reuse(
+        self: &Arc<Self>,
+        entered: &Entered,
+        bytes: usize,
+    ) -> Result<Option<Lease>> {
         loop {
-            if let Some(lease) = self.lease(&mut books, bytes) {
-                return Ok(Some(lease));
+            let lease = self.take_idle(bytes);
+            if lease.is_some() || !self.poll_once(entered)? {
+                return Ok(lease);
             }
-            let Some(polled) = self.poll_once(books)? else { return Ok(None) };
-            books = polled;
         }
     }
 
-    /// Asks each stream about its oldest work. It is `None` if none has finished any.
-    fn poll_once<'a>(&'a self, books: Guard<'a, Books>) -> Result<Option<Guard<'a, Books>>> {
-        let (tickets, mut any_has_finished) = (books.pending.oldest(), false);
-        drop(books);
+    /// Asks each stream about its oldest work, and says whether any has finished.
+    fn poll_once(&self, entered: &Entered) -> Result<bool> {
+        let tickets = self.books.lock().pending.oldest();
+        let mut any_has_finished = false;
         for ticket in tickets {
-            any_has_finished |= ticket.poll()?;
+            any_has_finished |= ticket.poll(entered)?;
         }
-        let mut books = any_has_finished.then(|| self.books.lock());
-        books.iter_mut().for_each(|books| books.take_finished());
-        Ok(books)
-    }
-
-    /// The books, with all that has finished taken back.
-    fn polled(&self) -> Result<Guard<'_, Books>> {
-        let mut books = self.books.enter(self.gpu.driver())?;
-        while let Some(polled) = self.poll_once(books)? {
-            books = polled;
+        if any_has_finished {
+            self.books.lock().take_finished();
         }
-        Ok(self.books.lock())
+        Ok(any_has_finished)
     }
 
     /// Memory from a new slab, if the cap has room for one.
-    pub(crate) fn grow(self: &Arc<Self>, bytes: usize) -> Result<Option<Lease>> {
+    pub(crate) fn grow(self: &Arc<Self>, entered: &Entered, bytes: usize) -> Result<Option<Lease>> {
         let _span = slow_path!("grow", holder = self.name, bytes = bytes);
         let mut books = self.books.lock();
         let room = books.cap.room() / Self::GRAIN * Self::GRAIN;
@@ -155,12 +160,12 @@ impl PinnedSlabs {
         if !books.cap.charge(size) {
             return Ok(None);
         }
-        books.operations_in_flight += 1;
+        let in_flight = self.in_flight.shared();
         drop(books);
-        let pin = || PinnedMemory::allocate(self.gpu.context(), size, PinnedFlags::PORTABLE);
-        let memory = self.gpu.pin(size, pin);
+        let pin = |context: &_| PinnedMemory::allocate(context, size, PinnedFlags::PORTABLE);
+        let memory = self.gpu.pin(entered, size, pin);
         let mut books = self.books.lock();
-        books.operations_in_flight -= 1;
+        drop(in_flight);
         let memory = memory.inspect_err(|_| books.cap.refund(size))?;
         let start = memory.address().as_raw();
         let slab = books.fit.add_slab(start..start + size as u64);
@@ -185,8 +190,10 @@ impl PinnedSlabs {
         let idle = idle.map(|(_, memory)| memory.size()).sum::<usize>();
         if books.fit.best_gap(bytes as u64).is_some() {
             Obstacle::Passing(Vec::new())
-        } else if books.pending.streams() > 0 || books.operations_in_flight > 0 {
+        } else if books.pending.streams() > 0 {
             Obstacle::Passing(books.pending.oldest())
+        } else if self.in_flight.is_held_by_another_thread() {
+            Obstacle::InFlight
         } else if books.cap.room() + idle < bytes {
             Obstacle::LiveBuffers
         } else if idle > 0 {
@@ -197,25 +204,27 @@ impl PinnedSlabs {
     }
 
     /// Releases the slabs that are all idle. If there are any, the driver waits for the device.
-    pub(crate) fn trim(&self) -> Result<usize> {
+    pub(crate) fn trim(&self, entered: &Entered) -> Result<usize> {
         let _span = slow_path!("trim", holder = self.name);
-        let mut books = self.polled()?;
-        // Where the driver may not be called, the slabs must stay in the books.
-        self.gpu.context().is_current()?;
+        while self.poll_once(entered)? {}
+        let mut books = self.books.lock();
         let idle = books.take_idle_slabs();
-        books.operations_in_flight += 1;
+        let in_flight = self.in_flight.shared();
         drop(books);
         let bytes = idle.iter().map(PinnedMemory::size).sum();
-        let outcome = self.gpu.with_relaxed_capture(|| close(self.gpu.driver().clone(), idle));
+        let outcome = self.gpu.call(entered, |_| close(self.gpu.driver().clone(), idle));
         let mut books = self.books.lock();
         books.cap.refund(bytes);
-        books.operations_in_flight -= 1;
+        drop(in_flight);
         outcome.map(|()| bytes)
     }
 
     /// What it holds, after a look at the streams.
     pub(crate) fn usage(&self) -> Result<Usage> {
-        self.polled().map(|books| books.usage())
+        let entered = self.gpu.enter()?;
+        self.gpu.shared().settle(Drops::Quick);
+        while self.poll_once(&entered)? {}
+        Ok(self.known_usage())
     }
 
     pub(crate) fn known_usage(&self) -> Usage {
@@ -238,17 +247,13 @@ impl PinnedSlabs {
     }
 }
 
+/// It releases nothing for the device's sake: unpinning waits for the device, and gives it nothing.
 impl Cache for PinnedSlabs {
-    fn holding(&self) -> MemoryHolder {
+    fn holding(&self, _: &Entered) -> MemoryHolder {
         MemoryHolder {
             kind: MemoryKind::Pinned,
             ..MemoryHolder::new(self.name, self.known_usage())
         }
-    }
-
-    fn release_idle(self: Arc<Self>) -> Result<usize> {
-        // Unpinning waits for the device, and gives it nothing.
-        Ok(0)
     }
 }
 
@@ -261,18 +266,22 @@ impl Books {
 }
 
 impl Teardown for Mutex<Books> {
-    fn would_wait(&self) -> bool {
-        let tickets = self.lock().pending.oldest();
-        tickets.iter().any(Ticket::is_pending)
+    fn pending_work(&self, entered: &Entered) -> Option<Ticket> {
+        let tickets = self.lock().pending.newest();
+        first_pending(entered, tickets)
     }
 }
 
 impl Drop for Books {
     fn drop(&mut self) {
-        let mut outcome = Ok(());
-        for (work, (_, node)) in self.pending.take_all() {
-            outcome = outcome.and(work.wait().map(|()| _ = Self::free(&mut self.fit, node)));
-        }
+        let outcome = self.gpu.enter().and_then(|entered| {
+            let mut outcome = Ok(());
+            for (work, (_, node)) in self.pending.take_all() {
+                outcome =
+                    outcome.and(work.wait(&entered).map(|()| _ = Self::free(&mut self.fit, node)));
+            }
+            outcome
+        });
         self.gpu.report(outcome);
         drop(self.take_idle_slabs());
         // Work may still be using what is left.

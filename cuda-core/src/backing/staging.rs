@@ -12,7 +12,7 @@ use super::frozen::FrozenSpans;
 use super::kept::KeptBytes;
 use super::{Lease, MappedRun, PinnedSlabs};
 use crate::base::{ErrorKind, MIB, Result};
-use crate::context::{Gpu, Progress, Queue};
+use crate::context::{Entered, Gpu, Progress, Queue};
 
 const CAP: usize = 64 * MIB;
 
@@ -61,7 +61,12 @@ impl Staging {
     }
 
     /// Zeroes ranges of bytes from the start of `run`, which no work uses, and waits for that.
-    pub(crate) fn zero(&self, run: &MappedRun, ranges: &[Range<usize>]) -> Result<()> {
+    pub(crate) fn zero(
+        &self,
+        entered: &Entered,
+        run: &MappedRun,
+        ranges: &[Range<usize>],
+    ) -> Result<()> {
         let queue = match self.zeroing.get() {
             Some(queue) => queue,
             None => {
@@ -75,29 +80,35 @@ impl Staging {
             unsafe { queue.raw().fill_u8(run.start().byte_add(range.start), 0, range.len()) }
         });
         // The run may be unmapped next, so a failed wait gets a second try.
-        queue.synchronize().inspect_err(|_| _ = queue.synchronize())?;
+        queue.synchronize(entered).inspect_err(|_| _ = queue.synchronize(entered))?;
         Ok(queued?)
     }
 
     /// `None` if only other streams could free one.
-    pub(super) fn chunk(&self, queue: &Queue, bytes: usize, lead: Lead) -> Result<Option<Lease>> {
+    pub(super) fn chunk(
+        &self,
+        entered: &Entered,
+        queue: &Queue,
+        bytes: usize,
+        lead: Lead,
+    ) -> Result<Option<Lease>> {
         let (slabs, bytes) = (&self.chunks, bytes.next_multiple_of(PinnedSlabs::GRAIN));
         let most_pending = if lead == Lead::Urgent { CAP } else { CAP / 2 };
         loop {
             let pending = slabs.pending_on(queue.timeline().id());
             if pending.as_ref().is_none_or(|(pending, _)| pending + bytes <= most_pending) {
-                if let Some(chunk) = slabs.reuse(bytes)? {
+                if let Some(chunk) = slabs.reuse(entered, bytes)? {
                     return Ok(Some(chunk));
                 }
-                match slabs.grow(bytes) {
+                match slabs.grow(entered, bytes) {
                     Ok(None) => {}
                     Err(error) if error.kind() == ErrorKind::OutOfMemory => {}
                     outcome => return outcome,
                 }
             }
             match pending {
-                Some((_, oldest)) => oldest.wait()?,
-                None => return slabs.reuse(bytes),
+                Some((_, oldest)) => oldest.wait(entered)?,
+                None => return slabs.reuse(entered, bytes),
             }
         }
     }

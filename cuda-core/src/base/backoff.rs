@@ -2,7 +2,8 @@ use std::time::Duration;
 
 use super::sync::{sleep, spin_loop, yield_now};
 
-/// Paces a loop that polls: it spins, then yields, then naps.
+/// Paces a loop that polls the GPU or a spin lock: it spins, then yields, then naps. To wait for
+/// another thread's operation, use a [`FairLock`](super::FairLock).
 #[derive(Debug, Default)]
 pub(crate) struct Backoff(u32);
 

@@ -1,14 +1,12 @@
 //! A mutex with a rank.
 
-use std::cell::Cell;
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::sync::{self, Condvar, PoisonError};
 
-use cuda_driver::Driver;
+use cuda_driver::{Driver, PostponedErrors};
 
-use super::sync::per_thread;
-use super::{HeldRank, Rank, Result, holds_lock};
+use super::{HeldRank, Rank, Result};
 
 /// Poisoning is ignored: no user code runs under these locks, so no update is left half done.
 pub(crate) struct Mutex<T> {
@@ -19,31 +17,8 @@ pub(crate) struct Mutex<T> {
 pub(crate) struct Guard<'a, T> {
     inner: sync::MutexGuard<'a, T>,
     rank: HeldRank,
-    after: AfterUnlock,
-}
-
-per_thread! {
-    static HAS_POSTPONED_ERRORS: Cell<bool> = Cell::new(false);
-}
-
-/// The driver's drop hook is the user's code, so it waits until its thread holds no lock.
-pub(crate) fn keep_hooks_out_of_locks() {
-    Driver::postpone_errors_while(|| {
-        HAS_POSTPONED_ERRORS.with(|has| has.set(has.get() || holds_lock()));
-        holds_lock()
-    });
-}
-
-struct AfterUnlock;
-
-impl Drop for AfterUnlock {
-    #[inline]
-    fn drop(&mut self) {
-        if HAS_POSTPONED_ERRORS.with(Cell::get) && !holds_lock() {
-            HAS_POSTPONED_ERRORS.with(|has| has.set(false));
-            Driver::report_postponed_errors();
-        }
-    }
+    /// Dropped last. The drop hook is the user's code, so it waits until its thread holds no lock.
+    errors: PostponedErrors,
 }
 
 impl<T> Mutex<T> {
@@ -58,7 +33,7 @@ impl<T> Mutex<T> {
         Guard {
             inner: self.inner.lock().unwrap_or_else(PoisonError::into_inner),
             rank,
-            after: AfterUnlock,
+            errors: PostponedErrors::begin(),
         }
     }
 
@@ -66,7 +41,7 @@ impl<T> Mutex<T> {
     /// exists may hold it.
     #[inline]
     #[track_caller]
-    pub(crate) fn enter(&self, driver: &Driver) -> Result<Guard<'_, T>> {
+    pub(crate) fn lock_unless_forked(&self, driver: &Driver) -> Result<Guard<'_, T>> {
         driver.check_process()?;
         Ok(self.lock())
     }
@@ -83,7 +58,7 @@ impl<T> Mutex<T> {
 impl<T> Guard<'_, T> {
     pub(crate) fn wait_while(self, changed: &Condvar, busy: impl FnMut(&mut T) -> bool) -> Self {
         let inner = changed.wait_while(self.inner, busy).unwrap_or_else(PoisonError::into_inner);
-        Self { inner, rank: self.rank, after: self.after }
+        Self { inner, rank: self.rank, errors: self.errors }
     }
 }
 

@@ -5,12 +5,12 @@ mod cap;
 mod close;
 mod epoch;
 mod error;
+mod fair_lock;
 mod hook;
 mod kind;
 mod lock;
 mod oom;
 mod rank;
-mod slot;
 pub(crate) mod sync;
 mod trace;
 
@@ -19,15 +19,18 @@ pub(crate) use cap::Cap;
 pub(crate) use close::{close, close_late, report_drop_error};
 pub(crate) use epoch::Epoch;
 pub use error::{Error, ErrorKind, Rejected, Result};
+pub(crate) use fair_lock::{
+    Conflicts, FairGuard, FairLock, FairRwLock, HoldId, Precedence, RwGuard,
+};
 pub(crate) use hook::{call_hook, is_in_hook};
 pub use kind::MemoryKind;
-pub(crate) use lock::{Guard, Mutex, keep_hooks_out_of_locks};
+pub(crate) use lock::{Guard, Mutex};
 pub use oom::{
-    AddressHolder, Holder, MemoryHolder, MemoryReport, OutOfMemory, OutOfMemoryCause, Site, Usage,
+    AddressHolder, Holder, MemoryHolder, MemoryReport, MemoryStats, OutOfMemory, OutOfMemoryCause,
+    Site, Usage,
 };
 pub(crate) use oom::{Evidence, Refuser, Shortage};
-pub(crate) use rank::{HeldRank, Rank, holds_lock};
-pub(crate) use slot::Slot;
+pub(crate) use rank::{HeldRank, Rank, holds_leaf_lock, holds_lock};
 pub(crate) use sync::ThreadKey;
 pub(crate) use trace::slow_path;
 

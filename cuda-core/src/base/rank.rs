@@ -69,11 +69,21 @@ pub(crate) enum Rank {
     Completion,
     /// Values that wait for a thread that may drop them.
     Deferred,
+    /// The holders and waiters of a fair lock that has no other state.
+    Waiters,
 }
 
 per_thread! {
     /// A bit for each rank that this thread holds.
     static HELD: Cell<u64> = Cell::new(0);
+}
+
+/// Set beside a rank's bit by [`Rank::acquire_leaf`]. No rank is later, so no lock may follow it.
+const LEAF: u64 = 1 << 63;
+
+/// Whether this thread holds a lock that release builds take no note of. Only debug builds know.
+pub(crate) fn holds_leaf_lock() -> bool {
+    HELD.with(Cell::get) & LEAF != 0
 }
 
 /// Whether this thread holds a lock of this crate's.
@@ -95,6 +105,19 @@ impl Rank {
         let first_forbidden = if self == Self::Budget { bit << 1 } else { bit };
         debug_assert!(held < first_forbidden, "{self:?} locked under rank number {}", held.ilog2());
         HeldRank(bit & !held, PhantomData)
+    }
+
+    /// For a section that takes no other lock and drops nothing of the driver's. Debug builds panic
+    /// if it does, and release builds note nothing.
+    #[inline(always)]
+    #[track_caller]
+    pub(crate) fn acquire_leaf(self) -> Option<HeldRank> {
+        cfg!(debug_assertions).then(|| {
+            let mut rank = self.acquire();
+            HELD.with(|held| held.set(held.get() | LEAF));
+            rank.0 |= LEAF;
+            rank
+        })
     }
 }
 
@@ -122,6 +145,14 @@ mod tests {
     #[should_panic = "Arena locked under"]
     fn a_lock_out_of_order_is_caught() {
         let _held = (Rank::Heaps.acquire(), Rank::Arena.acquire());
+    }
+
+    #[test]
+    #[should_panic = "Deferred locked under"]
+    fn a_drop_that_is_deferred_under_a_leaf_lock_is_caught() {
+        let _leaf = Rank::Heaps.acquire_leaf();
+        assert!(holds_leaf_lock());
+        Rank::Deferred.acquire();
     }
 
     #[test]

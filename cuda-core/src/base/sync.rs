@@ -1,14 +1,34 @@
 //! The primitives that loom replaces when it checks a model.
 
+use std::sync::PoisonError;
+#[cfg(not(all(test, loom)))]
+pub(crate) use std::sync::{Condvar, Mutex, MutexGuard};
+use std::time::Duration;
 #[cfg(not(all(test, loom)))]
 pub(crate) use std::{hint::spin_loop, sync::atomic, thread::sleep, thread::yield_now};
 
 #[cfg(all(test, loom))]
+pub(crate) use loom::sync::{Condvar, Mutex, MutexGuard};
+#[cfg(all(test, loom))]
 pub(crate) use loom::{hint::spin_loop, sync::atomic, thread::yield_now};
 
 #[cfg(all(test, loom))]
-pub(crate) fn sleep(_: std::time::Duration) {
+pub(crate) fn sleep(_: Duration) {
     yield_now();
+}
+
+#[inline]
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Parks until `changed` is notified, or for at most `patience`. It may return early.
+pub(crate) fn park<'a, T>(
+    changed: &Condvar,
+    guard: MutexGuard<'a, T>,
+    patience: Duration,
+) -> MutexGuard<'a, T> {
+    changed.wait_timeout(guard, patience).unwrap_or_else(PoisonError::into_inner).0
 }
 
 /// A thread-local with a constant start. Under loom, all threads share one of the system's.

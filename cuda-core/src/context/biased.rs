@@ -4,7 +4,9 @@
 //! noting the lock in its own [`Record`], and checking that it still has the bias. Any other thread
 //! takes the spin lock, clears the bias, and waits for that note to go. Each side stores and then
 //! loads, so a barrier must come between: the rare side pays for both, with `membarrier`. Where the
-//! system has no such call, no bias is ever given.
+//! system has no such call, or once it has failed, no bias is given.
+//!
+//! It is only for what every allocation or launch takes: heaps, a cap's count and an `Activity`.
 //!
 //! | Field | Written by |
 //! |---|---|
@@ -87,10 +89,10 @@ impl<T> BiasedLock<T> {
         self.lock_noting(Some(self.rank.acquire()))
     }
 
-    /// For a section that drops nothing of ours. Only debug builds then note that it is held.
+    /// See [`Rank::acquire_leaf`].
     #[inline(always)]
     pub(crate) fn lock_leaf(&self) -> BiasedGuard<'_, T> {
-        self.lock_noting(cfg!(debug_assertions).then(|| self.rank.acquire()))
+        self.lock_noting(self.rank.acquire_leaf())
     }
 
     #[inline(always)]
@@ -154,7 +156,7 @@ impl<T> BiasedLock<T> {
         let record = RECORD.with(Cell::get).or_else(system::take_record);
         if streak.length >= streak.needed {
             streak.length = 0;
-            if let Some(record) = record {
+            if let Some(record) = record.filter(|_| system::has_barrier()) {
                 bias.store(ptr::from_ref(record).cast_mut(), Release);
             }
         }
@@ -195,23 +197,31 @@ pub(super) use system::prepare;
 
 #[cfg(not(all(test, loom)))]
 mod system {
-    use std::sync::atomic::{Ordering, compiler_fence};
-    use std::sync::{Mutex, OnceLock, PoisonError};
+    use std::sync::atomic::{AtomicBool, Ordering, compiler_fence};
+    use std::sync::{Mutex, PoisonError};
 
     use super::{RECORD, Record, Relaxed};
 
-    static HAS_BARRIER: OnceLock<bool> = OnceLock::new();
+    static HAS_BARRIER: AtomicBool = AtomicBool::new(false);
     /// The records of threads that have ended. It has no rank, as nothing else is locked under it.
     static UNUSED: Mutex<Vec<&'static Record>> = Mutex::new(Vec::new());
 
     /// Registers for the barrier. That can take milliseconds, so it is not left to the first bias.
     pub(in crate::context) fn prepare() {
         #[cfg(target_os = "linux")]
-        HAS_BARRIER.get_or_init(|| {
+        {
             use rustix::thread::{MembarrierCommand as Command, membarrier};
-            membarrier(Command::RegisterPrivateExpedited).is_ok()
-                && membarrier(Command::PrivateExpedited).is_ok()
-        });
+            static REGISTERED: std::sync::Once = std::sync::Once::new();
+            REGISTERED.call_once(|| {
+                let works = membarrier(Command::RegisterPrivateExpedited).is_ok()
+                    && membarrier(Command::PrivateExpedited).is_ok();
+                HAS_BARRIER.store(works, Ordering::Release);
+            });
+        }
+    }
+
+    pub(super) fn has_barrier() -> bool {
+        HAS_BARRIER.load(Ordering::Acquire)
     }
 
     #[inline(always)]
@@ -225,6 +235,7 @@ mod system {
         if rustix::thread::membarrier(rustix::thread::MembarrierCommand::PrivateExpedited).is_err()
         {
             // A sandbox has since forbidden the call. No processor keeps a store back this long.
+            HAS_BARRIER.store(false, Relaxed);
             std::thread::sleep(std::time::Duration::from_millis(20));
         }
     }
@@ -242,7 +253,7 @@ mod system {
     #[cold]
     pub(super) fn take_record() -> Option<&'static Record> {
         thread_local!(static LEASE: Lease = const { Lease });
-        if HAS_BARRIER.get() != Some(&true) || LEASE.try_with(|_| ()).is_err() {
+        if !has_barrier() || LEASE.try_with(|_| ()).is_err() {
             return None;
         }
         let unused = UNUSED.try_lock().ok()?.pop();
@@ -259,6 +270,10 @@ mod system {
     use super::{RECORD, Record};
 
     pub(in crate::context) fn prepare() {}
+
+    pub(super) fn has_barrier() -> bool {
+        true
+    }
 
     pub(super) fn light_barrier() {
         fence(Ordering::SeqCst);

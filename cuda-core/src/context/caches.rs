@@ -6,18 +6,20 @@ use std::sync::{Arc, Weak};
 
 use cuda_driver::GraphMemoryCounter;
 
-use super::{Gpu, Ticket};
-use crate::base::{Error, ErrorKind, MIB, MemoryHolder, Mutex, Rank, Result, Usage, slow_path};
+use super::{Entered, Gpu, Ticket};
+use crate::base::{MIB, MemoryHolder, Mutex, Rank, Result, Usage, slow_path};
 
 /// The driver takes memory in steps, and keeps some for itself.
 const MARGIN: usize = 64 * MIB;
 
 /// Something that keeps a device's memory for reuse. It is called with no lock held.
 pub(crate) trait Cache: Send + Sync {
-    fn holding(&self) -> MemoryHolder;
+    fn holding(&self, entered: &Entered) -> MemoryHolder;
 
     /// Gives the device what is idle, without waiting, and says how many bytes that was.
-    fn release_idle(self: Arc<Self>) -> Result<usize>;
+    fn release_idle(&self, _: &Entered) -> Result<usize> {
+        Ok(0)
+    }
 
     /// The queued work that kept the last release from giving more.
     fn work_on_freed_memory(&self) -> Vec<Ticket> {
@@ -46,13 +48,9 @@ impl Account {
 }
 
 impl Cache for Account {
-    fn holding(&self) -> MemoryHolder {
+    fn holding(&self, _: &Entered) -> MemoryHolder {
         let usage = Usage { live: self.bytes(), ..Usage::default() };
         MemoryHolder { usage, ..self.holder.clone() }
-    }
-
-    fn release_idle(self: Arc<Self>) -> Result<usize> {
-        Ok(0)
     }
 }
 
@@ -71,9 +69,9 @@ impl Caches {
     }
 
     /// Those that hold any memory, each with what it holds.
-    fn holding(&self) -> impl Iterator<Item = (Arc<dyn Cache>, MemoryHolder)> {
+    fn holding(&self, entered: &Entered) -> impl Iterator<Item = (Arc<dyn Cache>, MemoryHolder)> {
         let ask = |(cache, label): (Arc<dyn Cache>, _)| {
-            let holder = MemoryHolder { label, ..cache.holding() };
+            let holder = MemoryHolder { label, ..cache.holding(entered) };
             (holder.bytes() > 0).then_some((cache, holder))
         };
         self.all().into_iter().filter_map(ask)
@@ -95,9 +93,9 @@ impl Gpu {
     }
 
     /// Largest first. Hold no lock.
-    pub(crate) fn memory_holders(&self) -> Vec<MemoryHolder> {
-        let mut holders = Vec::from_iter(self.caches().holding().map(|(_, holder)| holder));
-        if let Ok(bytes @ 1..) = self.context().graph_memory(GraphMemoryCounter::Reserved) {
+    pub(crate) fn memory_holders(&self, entered: &Entered) -> Vec<MemoryHolder> {
+        let mut holders = Vec::from_iter(self.caches().holding(entered).map(|(_, holder)| holder));
+        if let Ok(bytes @ 1..) = self.context(entered).graph_memory(GraphMemoryCounter::Reserved) {
             holders.push(MemoryHolder::of_bytes("the driver's graph memory", bytes as usize));
         }
         holders.sort_by_key(|holder| Reverse(holder.bytes()));
@@ -110,37 +108,24 @@ impl Gpu {
 
     /// If the device lacks `bytes`, frees idle memory until it has them, unless all of it would be
     /// too little. Zero is for an unknown amount. Says whether it freed any.
-    pub(crate) fn reclaim(&self, bytes: usize) -> bool {
+    pub(crate) fn reclaim(&self, entered: &Entered, bytes: usize) -> bool {
         let _span = slow_path!("reclaim", bytes = bytes);
-        let free = || self.memory_info().map(|it| it.free);
+        let free = || self.memory_info(entered).map(|it| it.free);
         let lacks = || free().is_ok_and(|free| bytes == 0 || free < bytes.saturating_add(MARGIN));
-        let mut any_is_freed = self.shared().run_deferred();
-        let on_device = self.caches().holding().filter(|(_, holder)| holder.takes_device_memory());
+        let mut any_is_freed = self.shared().finish_drops(entered);
+        let on_device =
+            self.caches().holding(entered).filter(|(_, holder)| holder.takes_device_memory());
         let (caches, usages): (Vec<_>, Vec<_>) =
             on_device.map(|(cache, holder)| (cache, holder.usage)).unzip();
         let idle: usize = usages.iter().map(|usage| usage.cached + usage.awaiting_free).sum();
         let mut is_short = lacks() && free().is_ok_and(|free| free.saturating_add(idle) >= bytes);
         for cache in caches {
             // A cache that fails here is only one that has nothing to give.
-            if is_short && cache.release_idle().is_ok_and(|bytes| bytes > 0) {
+            if is_short && cache.release_idle(entered).is_ok_and(|bytes| bytes > 0) {
                 (any_is_freed, is_short) = (true, lacks());
             }
         }
         any_is_freed
-    }
-
-    /// Makes a call that takes about `bytes` of device memory, with one more try after a reclaim.
-    /// Hold no lock.
-    pub(crate) fn with_reclaim<R, E: Into<Error>>(
-        &self,
-        bytes: usize,
-        mut call: impl FnMut() -> Result<R, E>,
-    ) -> Result<R> {
-        let mut call = || call().map_err(E::into);
-        self.with_relaxed_capture(|| match call() {
-            Err(error) if error.kind() == ErrorKind::OutOfMemory && self.reclaim(bytes) => call(),
-            outcome => outcome,
-        })
     }
 }
 

@@ -1,22 +1,17 @@
 //! Out-of-memory errors that explain themselves, and who hears of them.
 
-use std::any::Any;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use cuda_driver::Location;
+use cuda_driver::{Context, Location};
 
-use super::Gpu;
+use super::{Entered, Gpu};
 use crate::base::{
-    Error, Evidence, Holder, Mutex, OutOfMemory, Rank, Refuser, Result, Shortage, call_hook,
+    Error, Evidence, Mutex, OutOfMemory, Rank, Refuser, Result, Shortage, call_hook,
 };
+use crate::ext::record::SharedLog;
 
 type Hook = Arc<dyn Fn(&OutOfMemory) + Send + Sync>;
-
-/// Knows who allocated a device's buffers.
-pub(crate) trait Census: Any + Send + Sync {
-    fn largest_holders(&self) -> Vec<Holder>;
-}
 
 /// A device's out-of-memory hook and its recorder.
 pub(crate) struct Observers {
@@ -27,7 +22,7 @@ pub(crate) struct Observers {
 #[derive(Clone, Default)]
 struct Listeners {
     hook: Option<Hook>,
-    recorder: Option<Arc<dyn Census>>,
+    recorder: Option<SharedLog>,
 }
 
 impl Default for Observers {
@@ -50,12 +45,12 @@ impl Observers {
         self.is_recording.load(Ordering::Relaxed)
     }
 
-    pub(crate) fn recorder(&self) -> Option<Arc<dyn Census>> {
+    pub(crate) fn recorder(&self) -> Option<SharedLog> {
         self.set.lock().recorder.clone()
     }
 
     /// Returns `false` if there is a recorder already.
-    pub(crate) fn start_recording(&self, recorder: &Arc<impl Census>) -> bool {
+    pub(crate) fn start_recording(&self, recorder: &SharedLog) -> bool {
         let mut set = self.set.lock();
         set.recorder.get_or_insert_with(|| recorder.clone());
         !self.is_recording.swap(true, Ordering::Relaxed)
@@ -71,39 +66,60 @@ impl Observers {
 impl Gpu {
     /// The error for a request that the resource's own cap rules out.
     #[cold]
-    pub(crate) fn over_cap(&self, shortage: Shortage) -> Error {
-        self.diagnose(shortage, Refuser::Cap)
+    pub(crate) fn over_cap(&self, entered: &Entered, shortage: Shortage) -> Error {
+        self.diagnose(entered, shortage, Refuser::Cap)
     }
 
     /// The error for a request that a budget rules out.
     #[cold]
-    pub(crate) fn over_budget(&self, shortage: Shortage) -> Error {
-        self.diagnose(shortage, Refuser::Budget)
+    pub(crate) fn over_budget(&self, entered: &Entered, shortage: Shortage) -> Error {
+        self.diagnose(entered, shortage, Refuser::Budget)
     }
 
     /// The error for a request that all of `location`'s memory could not meet.
     #[cold]
-    pub(crate) fn too_large(&self, shortage: Shortage, location: Location) -> Error {
+    pub(crate) fn too_large(
+        &self,
+        entered: &Entered,
+        shortage: Shortage,
+        location: Location,
+    ) -> Error {
         let on_device = matches!(location, Location::Device(_));
         let refuser = if on_device { Refuser::Device } else { Refuser::Host };
-        self.diagnose(Shortage { addresses: 0, ..shortage }, refuser)
+        self.diagnose(entered, Shortage { addresses: 0, ..shortage }, refuser)
     }
 
     /// Adds the diagnosis to the driver's out-of-memory error. Other errors pass unchanged.
     #[cold]
-    pub(crate) fn explain(&self, error: impl Into<Error>, shortage: Shortage) -> Error {
-        self.explain_as(error.into(), shortage, Refuser::Device)
+    pub(crate) fn explain(
+        &self,
+        entered: &Entered,
+        error: impl Into<Error>,
+        shortage: Shortage,
+    ) -> Error {
+        self.explain_as(entered, error.into(), shortage, Refuser::Device)
     }
 
     /// Like [`Gpu::explain`], for memory that the host backs.
     #[cold]
-    pub(crate) fn explain_on_host(&self, error: impl Into<Error>, shortage: Shortage) -> Error {
-        self.explain_as(error.into(), shortage, Refuser::Host)
+    pub(crate) fn explain_on_host(
+        &self,
+        entered: &Entered,
+        error: impl Into<Error>,
+        shortage: Shortage,
+    ) -> Error {
+        self.explain_as(entered, error.into(), shortage, Refuser::Host)
     }
 
-    fn explain_as(&self, error: Error, shortage: Shortage, refuser: Refuser) -> Error {
+    fn explain_as(
+        &self,
+        entered: &Entered,
+        error: Error,
+        shortage: Shortage,
+        refuser: Refuser,
+    ) -> Error {
         if error.is_unexplained_shortage() {
-            return self.diagnose(shortage, refuser);
+            return self.diagnose(entered, shortage, refuser);
         }
         error
     }
@@ -112,36 +128,42 @@ impl Gpu {
     /// the context is drained, so a shortage gets one drain and one more try.
     pub(crate) fn reserve_addresses<T>(
         &self,
+        entered: &Entered,
         resource: &'static str,
         addresses: usize,
-        call: impl Fn() -> cuda_driver::Result<T>,
+        call: impl Fn(&Context) -> cuda_driver::Result<T>,
     ) -> Result<T> {
+        let call = || call(self.context(entered));
         let outcome = call().or_else(|first| {
             let short = first.kind() == cuda_driver::ErrorKind::OutOfMemory;
-            if !(short && self.drain().unwrap_or(false)) {
+            if !(short && self.drain(entered).unwrap_or(false)) {
                 return Err(first);
             }
             self.ledger().await_dropped_pools(self.driver());
             call()
         });
-        outcome.map_err(|error| self.explain(error, Shortage::of_addresses(resource, addresses)))
+        outcome.map_err(|error| {
+            self.explain(entered, error, Shortage::of_addresses(resource, addresses))
+        })
     }
 
-    fn diagnose(&self, shortage: Shortage, refuser: Refuser) -> Error {
+    fn diagnose(&self, entered: &Entered, shortage: Shortage, refuser: Refuser) -> Error {
         let evidence = Evidence {
             shortage,
             refuser,
-            device: self.memory_info().ok(),
+            device: self.memory_info(entered).ok(),
             addresses_left: match refuser {
                 Refuser::Cap | Refuser::Budget => None,
-                Refuser::Device | Refuser::Host => self.addresses_short_of(shortage.addresses),
+                Refuser::Device | Refuser::Host => {
+                    self.addresses_short_of(entered, shortage.addresses)
+                }
             },
         };
         let mut report = OutOfMemory::new(&evidence, self.ledger().holders());
         if refuser == Refuser::Host {
             report.host_available = self.driver().host_memory().map(|host| host.allowed);
         }
-        report.memory_holders = self.memory_holders();
+        report.memory_holders = self.memory_holders(entered);
         let Listeners { hook, recorder } = self.observers().set.lock().clone();
         report.holders = recorder.map(|recorder| recorder.largest_holders()).unwrap_or_default();
         if let Some(hook) = hook {

@@ -1,26 +1,35 @@
-//! Operations in progress, and stopping them.
+//! Blocking new operations during a sleep, and waiting for those in progress.
 //!
-//! An operation checks its memory and then queues its work, perhaps in many driver calls. Whoever
-//! takes that memory away must first refuse new operations, and see the others queued to the end.
+//! An operation checks its memory and then queues its work. Whoever takes that memory away must first
+//! refuse new operations, and see the others queued to the end. So each holds a [`Pass`] from the
+//! [`Gate`] of its memory.
 //!
-//! The usual operation never looks at a [`Gate`]. It only counts itself in its stream's
-//! [`Activity`], and the gate knows the streams that have used its memory. Closing the gate flags
-//! those streams, and an operation on a flagged stream takes a [`Pass`] from each of its gates.
+//! A short operation has a faster way. It only counts itself in its stream's [`Activity`], and the gate
+//! knows the streams that have used its memory. Closing the gate flags those streams, and their
+//! operations then take passes. An operation that may block always does, since a sleep of any of its
+//! stream's memory would otherwise wait for it.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
 use super::generation::AtomicGeneration;
 use super::{BiasedLock, Generation, Progress, StreamId, Timeline};
-use crate::base::{Backoff, Epoch, Rank, ThreadKey};
+use crate::base::sync::atomic::{AtomicU8, Ordering};
+use crate::base::sync::{self, Condvar};
+use crate::base::{Epoch, FairRwLock, HoldId, Rank, RwGuard};
 
-/// The operations in progress on one stream.
-pub(crate) struct Activity(BiasedLock<Counts>);
+/// The short operations in progress on one stream.
+pub(crate) struct Activity {
+    counts: BiasedLock<Counts>,
+    /// Where the threads that are closing gates park.
+    closers: sync::Mutex<()>,
+    ended: Condvar,
+}
 
 #[derive(Default)]
 struct Counts {
-    /// Those that took no pass.
     in_progress: usize,
     closed_gates: usize,
 }
@@ -30,7 +39,11 @@ pub(crate) struct InProgress<'a>(&'a Activity);
 
 impl Default for Activity {
     fn default() -> Self {
-        Self(BiasedLock::new(Rank::Activity, Counts::default()))
+        Self {
+            counts: BiasedLock::new(Rank::Activity, Counts::default()),
+            closers: sync::Mutex::new(()),
+            ended: Condvar::new(),
+        }
     }
 }
 
@@ -38,173 +51,199 @@ impl Activity {
     /// `None` if a gate that knows the stream is closed. The operation then needs passes.
     #[inline]
     pub(crate) fn begin(&self) -> Option<InProgress<'_>> {
-        let mut counts = self.0.lock_leaf();
+        let mut counts = self.counts.lock_leaf();
         if counts.closed_gates > 0 {
             return None;
         }
         counts.in_progress += 1;
         Some(InProgress(self))
     }
+
+    /// The stream is flagged, so no operation begins meanwhile.
+    fn wait_until_idle(&self) {
+        let mut closers = sync::lock(&self.closers);
+        while self.counts.lock_leaf().in_progress > 0 {
+            closers = sync::park(&self.ended, closers, Duration::MAX);
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn wake_closers(&self) {
+        let _closers = sync::lock(&self.closers);
+        self.ended.notify_all();
+    }
 }
 
 impl Drop for InProgress<'_> {
     #[inline]
     fn drop(&mut self) {
-        self.0.0.lock_leaf().in_progress -= 1;
+        let mut counts = self.0.counts.lock_leaf();
+        counts.in_progress -= 1;
+        let is_awaited = counts.closed_gates > 0;
+        drop(counts);
+        if is_awaited {
+            self.0.wake_closers();
+        }
     }
 }
 
-/// Stands before memory that can sleep, or before a capture that will end.
-pub(crate) struct Gate<P = Timeline>(BiasedLock<GateState<P>>, AtomicGeneration);
-
-#[derive(Clone, Copy, PartialEq)]
-enum Position {
-    Open,
-    Closed,
-    /// Closed on memory that is asleep, and that nobody is mapping or unmapping.
-    Settled,
+/// Whether the memory behind a gate can be used. The gate is closed unless it is awake.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Phase {
+    Awake,
+    /// A thread is putting it to sleep or waking it.
+    Changing,
+    Asleep,
+    /// It has lost mappings that could not be put back.
+    Broken,
 }
 
-/// What [`Gate::hold`] does if the memory is asleep.
+impl Phase {
+    const ALL: [Self; 4] = [Self::Awake, Self::Changing, Self::Asleep, Self::Broken];
+}
+
+/// What [`Gate::hold_mappings`] does if the memory is asleep.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum IfAsleep {
     Refuse,
     KeepAsleep,
 }
 
-struct GateState<P> {
-    position: Position,
-    /// The thread of each pass.
-    passes: Vec<ThreadKey>,
-    streams: FxHashMap<StreamId, Arc<P>>,
+type KnownStreams<P> = FxHashMap<StreamId, Arc<P>>;
+
+/// Blocks new operations on some memory during a sleep.
+pub(crate) struct Gate<P = Timeline> {
+    /// A pass is a shared claim, and a remapping is an exclusive one.
+    passes: FairRwLock<KnownStreams<P>>,
+    /// A [`Phase`]. It is written under that lock's mutex, by one thread at a time.
+    phase: AtomicU8,
+    last_discard: AtomicGeneration,
 }
 
-/// Keeps a gate from closing on another thread. Its own thread cannot be in the middle of a call
-/// then, and does not wait for it.
+/// Keeps another thread from unmapping the memory behind a gate.
 pub(crate) struct Pass<P = Timeline> {
     gate: Arc<Gate<P>>,
-    thread: ThreadKey,
+    hold: HoldId,
 }
 
 impl<P> Default for Gate<P> {
     fn default() -> Self {
-        let streams = FxHashMap::default();
-        let state = GateState { position: Position::Open, passes: Vec::new(), streams };
-        Self(BiasedLock::new(Rank::Gate, state), AtomicGeneration::default())
+        Self {
+            passes: FairRwLock::with_state(Rank::Gate, KnownStreams::default()),
+            phase: AtomicU8::new(Phase::Awake as u8),
+            last_discard: AtomicGeneration::default(),
+        }
     }
 }
 
 impl<P: Progress> Gate<P> {
-    pub(crate) fn is_closed(&self) -> bool {
-        self.0.lock().position != Position::Open
+    #[inline]
+    pub(crate) fn phase(&self) -> Phase {
+        Phase::ALL[usize::from(self.phase.load(Ordering::Acquire))]
+    }
+
+    pub(crate) fn is_open(&self) -> bool {
+        self.phase() == Phase::Awake
     }
 
     pub(crate) fn is_entered_by_this_thread(&self) -> bool {
-        self.0.lock().passes.contains(&ThreadKey::current())
+        self.passes.is_held_by_this_thread()
     }
 
-    pub(crate) fn is_entered_by_another_thread(&self) -> bool {
-        self.0.lock().passes.iter().any(|&holder| holder != ThreadKey::current())
-    }
-
-    /// For work that names the memory, and queues nothing. Its mappings then stay as they are.
-    pub(crate) fn hold(self: &Arc<Self>, if_asleep: IfAsleep) -> Option<Pass<P>> {
-        let (mut state, thread) = (self.0.lock(), ThreadKey::current());
-        let admits = match state.position {
-            Position::Open => true,
-            Position::Closed => false,
-            Position::Settled => if_asleep == IfAsleep::KeepAsleep,
-        };
-        admits.then(|| state.passes.push(thread))?;
-        Some(Pass { gate: self.clone(), thread })
-    }
-
-    /// `None` if the gate is closed. Otherwise it knows `stream` from now on, so that stream's later
+    /// `None` if the gate is closed. Otherwise it knows `stream` from now on, so that stream's short
     /// operations need no pass.
     pub(crate) fn enter(self: &Arc<Self>, stream: &Arc<P>) -> Option<Pass<P>> {
-        let (mut state, thread) = (self.0.lock(), ThreadKey::current());
-        if state.position != Position::Open {
-            return None;
-        }
-        state.passes.push(thread);
-        let mut dropped = Vec::new();
-        if !state.streams.contains_key(&stream.id()) {
-            if state.streams.len() == state.streams.capacity() {
-                let is_gone = |_: &_, stream: &mut Arc<P>| stream.is_known_finished(Epoch::OPEN);
-                dropped.extend(state.streams.extract_if(is_gone));
-                let left = state.streams.len();
-                state.streams.reserve(left);
-            }
-            stream.renew_after(self.last_discard());
-            state.streams.insert(stream.id(), stream.clone());
-        }
-        drop(state);
-        Some(Pass { gate: self.clone(), thread })
+        let admit = |streams: &mut _| self.is_open().then(|| self.learn_of(stream, streams));
+        let (guard, _forgotten) = self.passes.try_shared(admit)?;
+        Some(Pass { gate: self.clone(), hold: guard.into_id() })
     }
 
-    /// Refuses new operations, and blocks until the others are all queued. Returns the streams that
-    /// they may be on. Only one thread at a time closes or opens a gate.
-    pub(crate) fn close(&self) -> Vec<Arc<P>> {
-        let mut state = self.0.lock();
-        debug_assert!(state.position == Position::Open, "a gate was closed twice");
-        state.position = Position::Closed;
-        let streams = Vec::from_iter(state.streams.values().cloned());
-        drop(state);
-        streams.iter().for_each(|stream| stream.activity().0.lock().closed_gates += 1);
-        for stream in &streams {
-            Backoff::until(|| stream.activity().0.lock().in_progress == 0);
+    /// Returns the dropped streams that it has forgotten to make room.
+    fn learn_of(&self, stream: &Arc<P>, streams: &mut KnownStreams<P>) -> Vec<Arc<P>> {
+        let mut forgotten = Vec::new();
+        if !streams.contains_key(&stream.id()) {
+            if streams.len() == streams.capacity() {
+                let is_gone = |_: &_, stream: &mut Arc<P>| stream.is_known_finished(Epoch::OPEN);
+                forgotten.extend(streams.extract_if(is_gone).map(|(_, stream)| stream));
+                streams.reserve(streams.len());
+            }
+            stream.renew_after(self.last_discard());
+            streams.insert(stream.id(), stream.clone());
         }
-        Backoff::until(|| !self.is_entered_by_another_thread());
-        streams
+        forgotten
+    }
+
+    /// For a call that names the memory, and queues nothing. It waits for a remapping.
+    pub(crate) fn hold_mappings(self: &Arc<Self>, if_asleep: IfAsleep) -> Option<Pass<P>> {
+        let pass = Pass { gate: self.clone(), hold: self.passes.shared().into_id() };
+        match self.phase() {
+            Phase::Awake => Some(pass),
+            Phase::Asleep if if_asleep == IfAsleep::KeepAsleep => Some(pass),
+            Phase::Asleep | Phase::Changing | Phase::Broken => None,
+        }
+    }
+
+    /// For a gate that knows no stream. It waits for the passes, and holds up new ones.
+    pub(crate) fn lock_for_remapping(&self) -> RwGuard<'_, KnownStreams<P>> {
+        self.passes.exclusive()
+    }
+
+    /// Changes the phase, and returns the streams that have used the memory.
+    pub(crate) fn set_phase(&self, phase: Phase) -> Vec<Arc<P>> {
+        self.passes.with(|streams| {
+            let was_open = self.is_open();
+            self.phase.store(phase as u8, Ordering::Release);
+            for stream in streams.0.values().filter(|_| was_open != self.is_open()) {
+                let closed_gates = &mut stream.activity().counts.lock_leaf().closed_gates;
+                if was_open { *closed_gates += 1 } else { *closed_gates -= 1 }
+            }
+            streams.0.values().cloned().collect()
+        })
+    }
+
+    /// Blocks until the operations that began before the gate was closed are all queued.
+    pub(crate) fn wait_for_operations(&self, streams: &[Arc<P>]) {
+        for stream in streams {
+            stream.activity().wait_until_idle();
+        }
+        self.passes.wait_for_holders(Duration::MAX);
+    }
+
+    /// For memory that will never wake. Its streams would otherwise stay on the slow path.
+    pub(crate) fn release_streams_if_closed(&self) {
+        if !self.is_open() {
+            for stream in self.passes.with(|streams| std::mem::take(&mut streams.0)).values() {
+                stream.activity().counts.lock_leaf().closed_gates -= 1;
+            }
+        }
     }
 
     /// When the contents of the memory were last discarded.
     pub(crate) fn last_discard(&self) -> Generation {
-        self.1.get()
+        self.last_discard.get()
     }
 
     /// Call while the gate is closed. The buffers behind it then leave the fast path.
     pub(crate) fn note_discard(&self) {
-        self.1.advance();
-        for stream in self.0.lock().streams.values() {
-            stream.renew_after(self.last_discard());
-        }
-    }
-
-    /// Call when a sleep has ended, or a wake has failed.
-    pub(crate) fn settle(&self) {
-        self.0.lock().position = Position::Settled;
-    }
-
-    /// Call before a wake. It blocks until no other thread keeps the memory asleep.
-    pub(crate) fn unsettle(&self) {
-        self.seal();
-    }
-
-    /// Refuses new passes, and blocks until no other thread has one. It may be closed already.
-    pub(crate) fn seal(&self) {
-        self.0.lock().position = Position::Closed;
-        Backoff::until(|| !self.is_entered_by_another_thread());
-    }
-
-    pub(crate) fn open(&self) {
-        let mut state = self.0.lock();
-        if std::mem::replace(&mut state.position, Position::Open) != Position::Open {
-            state.streams.values().for_each(|stream| stream.activity().0.lock().closed_gates -= 1);
-        }
+        self.last_discard.advance();
+        self.passes.with(|streams| {
+            for stream in streams.0.values() {
+                stream.renew_after(self.last_discard());
+            }
+        });
     }
 }
 
 impl<P> Pass<P> {
-    pub(crate) fn gate(&self) -> &Gate<P> {
+    pub(crate) fn gate(&self) -> &Arc<Gate<P>> {
         &self.gate
     }
 }
 
 impl<P> Drop for Pass<P> {
     fn drop(&mut self) {
-        let passes = &mut self.gate.0.lock().passes;
-        passes.iter().position(|&holder| holder == self.thread).map(|at| passes.swap_remove(at));
+        self.gate.passes.release(&self.hold);
     }
 }
 

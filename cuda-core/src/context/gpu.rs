@@ -12,10 +12,9 @@ use super::caches::{Caches, push_weak};
 use super::diagnosis::Observers;
 use super::ledger::Ledger;
 use super::leftovers::Leftovers;
-use super::peers::GrantUses;
 use super::splits::Splits;
-use super::{DriverState, Guarded, HostLink, Teardown, Timeline};
-use crate::base::{Error, Mutex, Rank, Result, report_drop_error};
+use super::{DriverState, Entered, Guarded, HostLink, Teardown, Timeline};
+use crate::base::{FairRwLock, Mutex, Rank, Result, report_drop_error};
 
 /// The first driver that can mark a whole context's work with an event.
 const MARKS_CONTEXTS: Version = Version::new(12, 5);
@@ -31,7 +30,9 @@ struct GpuState {
     ledger: Ledger,
     caches: Caches,
     observers: Observers,
-    grant_uses: GrantUses,
+    /// Shared by operations on other devices' memory, from their check until they are queued.
+    /// Taking a grant away is exclusive.
+    grants: FairRwLock,
     splits: Splits,
     handles: Guarded<Handles>,
 }
@@ -66,7 +67,7 @@ impl WeakGpu {
 impl Gpu {
     pub(crate) fn new(context: Context, host_link: HostLink, shared: &Arc<DriverState>) -> Self {
         let driver = context.driver().clone();
-        let handles = Handles { leftovers: Leftovers::new(&driver), context: LastUse(context) };
+        let handles = Handles { leftovers: Leftovers::new(shared), context: LastUse(context) };
         Self(Arc::new(GpuState {
             driver,
             shared: shared.clone(),
@@ -75,7 +76,7 @@ impl Gpu {
             ledger: Ledger::default(),
             caches: Caches::default(),
             observers: Observers::default(),
-            grant_uses: GrantUses::default(),
+            grants: FairRwLock::default(),
             splits: Splits::new(),
             handles: Guarded::new(shared, handles),
         }))
@@ -85,34 +86,21 @@ impl Gpu {
         WeakGpu(Arc::downgrade(&self.0))
     }
 
-    /// Makes calls that wait, query, allocate or free. Made any other way, they would fail while
-    /// another library has a global capture open, and would ruin that capture.
-    ///
-    /// In a forked child or a callback it fails before `calls` runs, so that may take locks.
-    pub(crate) fn with_relaxed_capture<R, E: Into<Error>>(
-        &self,
-        calls: impl FnOnce() -> Result<R, E>,
-    ) -> Result<R> {
-        self.driver().with_relaxed_capture(calls)?.map_err(E::into)
-    }
-
-    /// A callback holds up its stream, so it is refused before it can wait for another thread.
-    #[inline]
-    pub(crate) fn check_not_in_callback(&self) -> Result<()> {
-        if self.driver().is_in_callback() {
-            self.context().is_current()?;
-        }
-        Ok(())
-    }
-
     /// Wraps a value that holds the driver's handles, so that it may be dropped anywhere.
     pub(crate) fn guard<T: Teardown>(&self, value: T) -> Guarded<T> {
         Guarded::new(self.shared(), value)
     }
 
+    /// For [`Gpu::context`], and for users of the layers below.
     #[inline]
-    pub(crate) fn context(&self) -> &Context {
+    pub(crate) fn raw_context(&self) -> &Context {
         &self.0.handles.context.0
+    }
+
+    /// The driver's device, which has the attributes.
+    #[inline]
+    pub(crate) fn device(&self) -> &cuda_driver::Device {
+        self.raw_context().device()
     }
 
     #[inline]
@@ -126,7 +114,7 @@ impl Gpu {
     }
 
     pub(crate) fn location(&self) -> Location {
-        Location::Device(self.context().device().id())
+        Location::Device(self.device().id())
     }
 
     #[inline]
@@ -147,8 +135,8 @@ impl Gpu {
         &self.0.caches
     }
 
-    pub(super) fn grant_uses(&self) -> &GrantUses {
-        &self.0.grant_uses
+    pub(super) fn grants(&self) -> &FairRwLock {
+        &self.0.grants
     }
 
     pub(super) fn splits(&self) -> &Splits {
@@ -178,29 +166,30 @@ impl Gpu {
 
     /// Waits for all work in the context, and returns `true`. While a capture is open, which the
     /// wait would ruin, returns `false` at once.
-    pub(crate) fn synchronize(&self) -> Result<bool> {
-        self.driver().check_process()?;
-        self.check_not_in_callback()?;
+    pub(crate) fn synchronize(&self, entered: &Entered) -> Result<bool> {
+        let context = self.context(entered);
         let timelines = self.timelines();
         let epochs = Vec::from_iter(timelines.iter().map(|timeline| timeline.end_epoch()));
         if any_is_captured_by_owner(&timelines)? {
             return Ok(false);
         }
-        let mark = (self.driver().version() >= MARKS_CONTEXTS).then(|| self.context().mark());
+        let mark = (self.driver().version() >= MARKS_CONTEXTS).then(|| context.mark());
         if let Some(Ok(mark)) = mark {
-            self.with_relaxed_capture(|| mark.synchronize())?;
-        } else if self.context().without_captures(|| ()).is_none() {
+            self.call(entered, |_| mark.synchronize())?;
+        } else if context.without_captures(|| ()).is_none() {
             return Ok(false);
         } else {
             // New captures are held up only for the work that we cannot see, or that comes later.
-            timelines.iter().for_each(|timeline| _ = timeline.ticket().wait());
-            if !self.drain_context(&timelines)? {
+            for timeline in &timelines {
+                _ = timeline.ticket().wait(entered);
+            }
+            if !self.drain_context(entered, &timelines)? {
                 return Ok(false);
             }
         }
         timelines.into_iter().zip(epochs).for_each(|(timeline, epoch)| timeline.reach(epoch));
         self.shared().run_deferred();
-        self.leftovers().sweep();
+        self.leftovers().sweep(entered);
         Ok(true)
     }
 
@@ -218,16 +207,16 @@ impl Gpu {
     }
 
     /// Like [`Gpu::synchronize`], and makes the driver process the frees of every pool.
-    pub(crate) fn drain(&self) -> Result<bool> {
-        Ok(self.synchronize()?
-            && (self.driver().version() < MARKS_CONTEXTS || self.drain_context(&[])?))
+    pub(crate) fn drain(&self, entered: &Entered) -> Result<bool> {
+        Ok(self.synchronize(entered)?
+            && (self.driver().version() < MARKS_CONTEXTS || self.drain_context(entered, &[])?))
     }
 
-    fn drain_context(&self, timelines: &[Arc<Timeline>]) -> Result<bool> {
+    fn drain_context(&self, entered: &Entered, timelines: &[Arc<Timeline>]) -> Result<bool> {
         if any_is_captured_by_owner(timelines)? {
             return Ok(false);
         }
-        match self.context().synchronize() {
+        match self.context(entered).synchronize() {
             Err(error) if error.kind() == ErrorKind::Capture => Ok(false),
             outcome => Ok(outcome.map(|()| true)?),
         }
@@ -248,6 +237,6 @@ impl PartialEq for Gpu {
 
 impl fmt::Debug for Gpu {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Gpu({})", self.context().device().id().ordinal())
+        write!(f, "Gpu({})", self.device().id().ordinal())
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use cuda_driver::{Context, GreenContext, SmGroup, StreamFlags, StreamPriority};
 
-use super::{Gpu, Guarded, Need, Teardown};
+use super::{Entered, Gpu, Guarded, Need, Teardown};
 use crate::base::Result;
 
 pub(crate) struct Green {
@@ -29,8 +29,8 @@ impl Drop for Handles {
 }
 
 impl Green {
-    pub(super) fn create(gpu: &Gpu, groups: &[SmGroup]) -> Result<Self> {
-        let context = GreenContext::create(gpu.context(), groups)?;
+    pub(super) fn create(gpu: &Gpu, context: &Context, groups: &[SmGroup]) -> Result<Self> {
+        let context = GreenContext::create(context, groups)?;
         let handles = gpu.guard(Handles { context, owner: None });
         Ok(Self { handles, sm_count: groups.iter().map(SmGroup::count).sum() })
     }
@@ -46,7 +46,7 @@ impl Green {
     ) -> Result<Option<Arc<Self>>> {
         let Some(raw) = stream.green_context()? else { return Ok(None) };
         // SAFETY: a stream is usable only while its context lives, and the handles keep the owner.
-        let context = unsafe { GreenContext::borrow_raw(gpu.context(), raw) };
+        let context = unsafe { GreenContext::borrow_raw(stream.context(), raw) };
         let handles = gpu.guard(Handles { context, owner: Some(owner.clone()) });
         Ok(Some(Arc::new(Self { sm_count: handles.context.sm_count()?, handles })))
     }
@@ -66,12 +66,10 @@ impl Gpu {
         green: Option<&Arc<Green>>,
         priority: StreamPriority,
     ) -> Result<cuda_driver::Stream> {
-        self.with_recovery(Need::unknown("a stream"), || match green {
+        self.with_recovery(Need::unknown("a stream"), |context| match green {
             // SAFETY: passed on to the caller.
             Some(green) => unsafe { green.handles.context.create_stream(priority) },
-            None => {
-                cuda_driver::Stream::create(self.context(), StreamFlags::NON_BLOCKING, priority)
-            }
+            None => cuda_driver::Stream::create(context, StreamFlags::NON_BLOCKING, priority),
         })
     }
 
@@ -80,9 +78,13 @@ impl Gpu {
     ///
     /// # Safety
     /// `green` outlives the result.
-    pub(crate) unsafe fn context_of(&self, green: Option<&Arc<Green>>) -> Result<Context> {
+    pub(crate) unsafe fn context_of(
+        &self,
+        entered: &Entered,
+        green: Option<&Arc<Green>>,
+    ) -> Result<Context> {
         // SAFETY: passed on to the caller.
         let context = green.map(|green| unsafe { green.handles.context.as_context() });
-        Ok(context.transpose()?.unwrap_or_else(|| self.context().clone()))
+        Ok(context.transpose()?.unwrap_or_else(|| self.context(entered).clone()))
     }
 }

@@ -1,15 +1,13 @@
 //! The host's memory: taking no more than it has, and what an integrated GPU has of it.
 
-use std::cell::Cell;
-use std::marker::PhantomData;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-use cuda_driver::{DeviceAttribute, MemoryInfo};
+use cuda_driver::{Context, DeviceAttribute, MemoryInfo};
 
-use super::Gpu;
-use crate::base::{Error, ErrorKind, MIB, Result, Shortage, Usage};
+use super::{Entered, Gpu};
+use crate::base::{Error, ErrorKind, FairRwLock, MIB, Result, RwGuard, Shortage, Usage};
 
 /// From this size, asking the host costs little beside filling the memory.
 pub(crate) const LARGE_ON_HOST: usize = 32 * MIB;
@@ -36,12 +34,12 @@ impl HostLink {
     }
 }
 
-/// The bytes that threads are about to touch, and that the host's figures do not show yet.
 #[derive(Debug, Default)]
-pub(super) struct HostClaims(AtomicUsize);
-
-thread_local! {
-    static CLAIMS_OF_THREAD: Cell<usize> = const { Cell::new(0) };
+pub(super) struct HostClaims {
+    /// What threads are about to touch, and the host's figures do not show yet.
+    bytes: AtomicUsize,
+    /// Shared by those threads.
+    claimants: FairRwLock,
 }
 
 /// Keep this until the memory has been touched or pinned.
@@ -49,44 +47,42 @@ thread_local! {
 pub(crate) struct HostClaim<'a> {
     claims: &'a HostClaims,
     bytes: usize,
-    _not_send: PhantomData<*const ()>,
+    _claimant: RwGuard<'a>,
 }
 
-impl<'a> HostClaim<'a> {
-    /// `bytes` have been added to `claims`.
-    fn new(claims: &'a HostClaims, bytes: usize) -> Self {
-        CLAIMS_OF_THREAD.set(CLAIMS_OF_THREAD.get() + 1);
-        Self { claims, bytes, _not_send: PhantomData }
+impl HostClaims {
+    /// Adds `bytes`, unless the total is no longer `seen`.
+    fn add(&self, seen: usize, bytes: usize) -> Option<HostClaim<'_>> {
+        let _claimant = self.claimants.shared();
+        let all = seen.saturating_add(bytes);
+        self.bytes.compare_exchange(seen, all, SeqCst, SeqCst).ok()?;
+        Some(HostClaim { claims: self, bytes: all - seen, _claimant })
     }
 }
 
 impl Drop for HostClaim<'_> {
     fn drop(&mut self) {
-        CLAIMS_OF_THREAD.set(CLAIMS_OF_THREAD.get() - 1);
-        self.claims.0.fetch_sub(self.bytes, SeqCst);
+        self.claims.bytes.fetch_sub(self.bytes, SeqCst);
     }
 }
 
 impl Gpu {
     /// Fails unless the host can give `bytes` more, beside what other threads have claimed.
-    pub(crate) fn claim_host_memory(&self, bytes: usize) -> Result<HostClaim<'_>> {
+    pub(crate) fn claim_host_memory(&self, _: &Entered, bytes: usize) -> Result<HostClaim<'_>> {
         let (claims, start) = (&self.shared().host_claims, Instant::now());
         // Page tables take 1/512.
         let needed = bytes.saturating_add(bytes / 256).saturating_add(MARGIN);
         // The margin covers a small claim, such as a large one's staging. A nested one is a part of
         // the thread's first.
-        let is_covered = bytes < LARGE_ON_HOST || CLAIMS_OF_THREAD.get() > 0;
+        let is_covered = bytes < LARGE_ON_HOST || claims.claimants.is_held_by_this_thread();
         loop {
             // Read first, so that a claim which ends meanwhile is in one figure or the other.
-            let others = claims.0.load(SeqCst);
-            let Some(room) = self.driver().host_memory().map(|host| host.allowed) else {
-                return Ok(HostClaim::new(claims, 0));
-            };
+            let others = claims.bytes.load(SeqCst);
+            let room = self.driver().host_memory().map_or(usize::MAX, |host| host.allowed);
             let beside = if is_covered { 0 } else { others };
             if needed.saturating_add(beside) <= room {
-                let all = others.saturating_add(bytes);
-                if claims.0.compare_exchange(others, all, SeqCst, SeqCst).is_ok() {
-                    return Ok(HostClaim::new(claims, all - others));
+                if let Some(claim) = claims.add(others, bytes) {
+                    return Ok(claim);
                 }
             } else if needed > room || start.elapsed() >= PATIENCE {
                 let problem = format!(
@@ -96,8 +92,7 @@ impl Gpu {
                 return Err(Error::of(ErrorKind::OutOfMemory, problem));
             } else {
                 // What the others have touched so far counts twice, until they end.
-                self.check_not_in_callback()?;
-                std::thread::sleep(Duration::from_millis(2));
+                claims.claimants.wait_for_holders(PATIENCE.saturating_sub(start.elapsed()));
             }
         }
     }
@@ -105,35 +100,38 @@ impl Gpu {
     /// Like [`Gpu::claim_host_memory`], with a diagnosis. It calls the user's hook.
     pub(crate) fn claim_host_memory_for(
         &self,
+        entered: &Entered,
         resource: &'static str,
         bytes: usize,
     ) -> Result<HostClaim<'_>> {
         let shortage = Shortage::of_memory(resource, bytes, Usage::default());
-        self.claim_host_memory(bytes).map_err(|error| self.explain_on_host(error, shortage))
+        self.claim_host_memory(entered, bytes)
+            .map_err(|error| self.explain_on_host(entered, error, shortage))
     }
 
     /// A claim for a new vector, unless that is too small to be worth one.
     #[inline]
     pub(crate) fn claim_vector(&self, bytes: usize) -> Result<Option<HostClaim<'_>>> {
-        (bytes >= LARGE_ON_HOST).then(|| self.claim_host_memory_for("a new Vec", bytes)).transpose()
+        (bytes >= LARGE_ON_HOST)
+            .then(|| self.claim_host_memory_for(&self.enter()?, "a new Vec", bytes))
+            .transpose()
     }
 
     /// Makes a call that pins `bytes`, if the host has them.
     pub(crate) fn pin<R, E: Into<Error>>(
         &self,
+        entered: &Entered,
         bytes: usize,
-        call: impl FnOnce() -> Result<R, E>,
+        call: impl FnOnce(&Context) -> Result<R, E>,
     ) -> Result<R> {
-        self.with_relaxed_capture(|| {
-            let _claim = self.claim_host_memory(bytes)?;
-            call().map_err(E::into)
-        })
+        let _claim = self.claim_host_memory(entered, bytes)?;
+        self.call(entered, call)
     }
 
     /// The device's figures. On an integrated GPU the driver counts the page cache as used, although
     /// the kernel gives that up on demand, so here it counts as free.
-    pub(crate) fn memory_info(&self) -> Result<MemoryInfo> {
-        let mut memory = self.with_relaxed_capture(|| self.context().memory_info())?;
+    pub(crate) fn memory_info(&self, entered: &Entered) -> Result<MemoryInfo> {
+        let mut memory = self.call(entered, Context::memory_info)?;
         if self.host_link().is_integrated
             && let Some(host) = self.driver().host_memory()
         {

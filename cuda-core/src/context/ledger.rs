@@ -94,6 +94,10 @@ impl Ledger {
 }
 
 impl LedgerEntry {
+    pub(crate) fn bytes(&self) -> usize {
+        self.0.bytes.load(Ordering::Relaxed)
+    }
+
     pub(crate) fn set(&self, bytes: usize) {
         self.0.bytes.store(bytes, Ordering::Relaxed);
     }

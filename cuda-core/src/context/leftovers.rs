@@ -8,17 +8,17 @@
 
 use std::sync::Arc;
 
-use cuda_driver::{Driver, ErrorKind};
+use cuda_driver::ErrorKind;
 
 use super::queue::DriverStream;
-use super::{Pending, Ticket, Timeline};
+use super::{DriverState, Entered, Pending, Ticket, Timeline};
 use crate::base::{Error, Mutex, Rank, close_late};
 
 /// The fewest drops of streams between two sweeps.
 const FEW: usize = 8;
 
 pub(super) struct Leftovers {
-    driver: Driver,
+    shared: Arc<DriverState>,
     kept: Mutex<Kept>,
 }
 
@@ -37,8 +37,8 @@ fn leaves_doubt(error: &Error) -> bool {
 }
 
 impl Leftovers {
-    pub(super) fn new(driver: &Driver) -> Self {
-        Self { driver: driver.clone(), kept: Mutex::new(Rank::Streams, Kept::default()) }
+    pub(super) fn new(shared: &Arc<DriverState>) -> Self {
+        Self { shared: shared.clone(), kept: Mutex::new(Rank::Streams, Kept::default()) }
     }
 
     /// Notes a stream's drop, and keeps `stream` until the work of `last` has finished.
@@ -52,16 +52,16 @@ impl Leftovers {
         // So that a sweep costs each drop no more than a query or two.
         let is_due = kept.drops_since_sweep >= FEW.max(kept.busy_at_last_sweep);
         drop(kept);
-        if is_due {
-            self.sweep();
+        if is_due && let Ok(entered) = self.shared.enter() {
+            self.sweep(&entered);
         }
     }
 
     /// Lets go of the streams that have finished.
-    pub(super) fn sweep(&self) {
+    pub(super) fn sweep(&self, entered: &Entered) {
         let tickets = self.kept.lock().streams.oldest();
         // A stream that cannot be asked now is asked again later.
-        tickets.iter().for_each(|ticket| _ = ticket.poll());
+        tickets.iter().for_each(|ticket| _ = ticket.poll(entered));
         let (mut kept, mut finished) = (self.kept.lock(), Vec::new());
         kept.streams.take_finished(|stream| finished.push(stream));
         (kept.busy_at_last_sweep, kept.drops_since_sweep) = (kept.streams.streams(), 0);
@@ -70,7 +70,7 @@ impl Leftovers {
             // One that could not be closed at its drop may be now.
             let reclosed = timeline.close(true);
             timeline.release_events();
-            close_late(&self.driver, (timeline, stream, reclosed));
+            close_late(self.shared.driver(), (timeline, stream, reclosed));
         }
     }
 }
@@ -79,10 +79,10 @@ impl Drop for Leftovers {
     fn drop(&mut self) {
         for (last, (_, stream)) in self.kept.get_mut().streams.take_all() {
             if stream.is_some()
-                && let Err(error) = last.wait()
+                && let Err(error) = self.shared.enter().and_then(|entered| last.wait(&entered))
                 && leaves_doubt(&error)
             {
-                self.driver.report_drop_error(&error);
+                self.shared.driver().report_drop_error(&error);
                 std::mem::forget(stream);
             }
         }

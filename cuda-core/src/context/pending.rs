@@ -5,12 +5,15 @@ use std::ops::Bound;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::{Progress, StreamId, Ticket, Timeline};
+use super::{Entered, Progress, StreamId, Ticket, Timeline};
 use crate::base::{Backoff, Epoch, Result};
+
+/// The longest wait for work that only might make room. That work may be waiting for the caller.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(5);
 
 /// A lane for each stream, so that a stuck stream costs one query and holds up no other.
 ///
-/// Nothing here calls the driver, so its owner may keep it under a lock. The owner polls the
+/// Only a method that takes an [`Entered`] calls the driver, so its owner may keep it under a lock. The owner polls the
 /// tickets of [`Pending::oldest`] with that lock open, and then takes what has finished.
 pub(crate) struct Pending<T>(BTreeMap<StreamId, Lane<T>>);
 
@@ -86,6 +89,28 @@ impl<T> Pending<T> {
         self.0.values().filter_map(Lane::oldest).collect()
     }
 
+    /// The tickets of the items that `pick` accepts, oldest first in each lane.
+    pub(super) fn tickets_of(&self, pick: impl Fn(&T) -> bool) -> Vec<Ticket> {
+        let mut tickets = Vec::new();
+        for Lane { timeline, items } in self.0.values() {
+            let picked = items.iter().filter(|(_, item)| pick(item));
+            tickets.extend(picked.map(|&(epoch, _)| Ticket::new(timeline, epoch)));
+        }
+        tickets
+    }
+
+    /// Takes each lane's items up to the first whose work is pending.
+    pub(super) fn take_not_pending(&mut self, entered: &Entered) -> Vec<T> {
+        let mut taken = Vec::new();
+        self.0.retain(|_, lane| {
+            while lane.oldest().is_some_and(|work| !work.is_pending(entered)) {
+                taken.extend(lane.items.pop_front().map(|(_, item)| item));
+            }
+            !lane.items.is_empty()
+        });
+        taken
+    }
+
     /// The last ticket of each lane.
     pub(crate) fn newest(&self) -> Vec<Ticket> {
         self.0.keys().filter_map(|&stream| self.newest_on(stream)).collect()
@@ -126,14 +151,21 @@ impl<T> Pending<T> {
     }
 }
 
+pub(crate) fn first_pending(
+    entered: &Entered,
+    tickets: impl IntoIterator<Item = Ticket>,
+) -> Option<Ticket> {
+    tickets.into_iter().find(|ticket| ticket.is_pending(entered))
+}
+
 /// Returns when the first of `tickets` has finished, or soon anyway, since other threads may free
 /// what the caller needs. Says whether one has.
-pub(crate) fn wait_briefly(tickets: &[Ticket]) -> Result<bool> {
+pub(crate) fn wait_briefly(entered: &Entered, tickets: &[Ticket]) -> Result<bool> {
     const LONGEST: Duration = Duration::from_millis(2);
     let (start, mut backoff) = (Instant::now(), Backoff::default());
     loop {
         for ticket in tickets {
-            if ticket.poll()? {
+            if ticket.poll(entered)? {
                 return Ok(true);
             }
         }
@@ -145,13 +177,18 @@ pub(crate) fn wait_briefly(tickets: &[Ticket]) -> Result<bool> {
     }
 }
 
-/// Returns when all of `tickets` have finished, or after `patience`. It passes over a stream that
-/// cannot be asked, such as one that its owner is capturing.
-pub(crate) fn wait_for_all(mut tickets: Vec<Ticket>, patience: Duration) {
+/// Says whether all of `tickets` finished within `patience`. It passes over a stream that cannot be
+/// asked, such as one that its owner is capturing.
+pub(crate) fn wait_for_all(
+    entered: &Entered,
+    mut tickets: Vec<Ticket>,
+    patience: Duration,
+) -> bool {
     let start = Instant::now();
     tickets.retain(|ticket| ticket.mark().is_ok());
     Backoff::until(|| {
-        tickets.retain(|ticket| ticket.poll().is_ok_and(|has_finished| !has_finished));
+        tickets.retain(|ticket| ticket.poll(entered).is_ok_and(|has_finished| !has_finished));
         tickets.is_empty() || start.elapsed() >= patience
     });
+    tickets.is_empty()
 }

@@ -2,7 +2,7 @@
 
 use cuda_driver::{DeviceAttribute, Reservation};
 
-use super::Gpu;
+use super::{Entered, Gpu};
 use crate::base::{AddressHolder, MIB, Result};
 
 /// A multiple of every device's granularity.
@@ -29,31 +29,35 @@ pub(crate) fn pool_addresses(bytes: usize) -> usize {
 }
 
 impl Gpu {
-    pub(crate) fn address_space(&self) -> Result<AddressSpace> {
-        let device = self.context().device();
+    pub(crate) fn address_space(&self, entered: &Entered) -> Result<AddressSpace> {
+        let device = self.device();
         let can_probe = device.supports(DeviceAttribute::VirtualMemoryManagementSupported)?;
         Ok(AddressSpace {
-            headroom: can_probe.then(|| self.largest_below(EVERYTHING)).transpose()?,
+            headroom: can_probe.then(|| self.largest_below(entered, EVERYTHING)).transpose()?,
             uncapped_pool_cost: pool_addresses(device.total_memory()?),
             holders: self.ledger().holders(),
         })
     }
 
     /// The largest range that can be reserved, if it is known to be less than `wanted`.
-    pub(super) fn addresses_short_of(&self, wanted: usize) -> Option<usize> {
-        let device = self.context().device();
+    pub(super) fn addresses_short_of(&self, entered: &Entered, wanted: usize) -> Option<usize> {
+        let device = self.device();
         if !device.supports(DeviceAttribute::VirtualMemoryManagementSupported).ok()? {
             return None;
         }
         let wanted = wanted.clamp(STEP, EVERYTHING).next_multiple_of(STEP);
-        if self.can_reserve(wanted).ok()? { None } else { self.largest_below(wanted).ok() }
+        if self.can_reserve(entered, wanted).ok()? {
+            None
+        } else {
+            self.largest_below(entered, wanted).ok()
+        }
     }
 
-    fn largest_below(&self, mut refused: usize) -> Result<usize> {
+    fn largest_below(&self, entered: &Entered, mut refused: usize) -> Result<usize> {
         let mut granted = 0;
         while refused - granted > STEP.max(granted / 64) {
             let middle = granted + (refused - granted) / 2 / STEP * STEP;
-            if self.can_reserve(middle)? {
+            if self.can_reserve(entered, middle)? {
                 granted = middle;
             } else {
                 refused = middle;
@@ -62,9 +66,9 @@ impl Gpu {
         Ok(granted)
     }
 
-    fn can_reserve(&self, bytes: usize) -> Result<bool> {
+    fn can_reserve(&self, entered: &Entered, bytes: usize) -> Result<bool> {
         use cuda_driver::ErrorKind::{InvalidValue, OutOfMemory};
-        match Reservation::reserve(self.context(), bytes, 0, None) {
+        match Reservation::reserve(self.context(entered), bytes, 0, None) {
             Ok(_released_here) => Ok(true),
             Err(error) if matches!(error.kind(), OutOfMemory | InvalidValue) => Ok(false),
             Err(error) => Err(error.into()),

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use cuda_driver::{CaptureStatus, StreamFlags, StreamPriority};
 
-use super::{Gpu, Green, Guarded, Need, Progress, Teardown, Ticket, Timeline};
+use super::{Entered, Gpu, Green, Guarded, Need, Progress, Teardown, Ticket, Timeline};
 use crate::base::{Error, ErrorKind, Result, report_drop_error};
 
 /// A stream without its device's default resource, so that a resource may hold one.
@@ -116,7 +116,7 @@ impl Queue {
     /// An ordinary stream of the whole device.
     pub(crate) fn create(gpu: &Gpu, priority: StreamPriority) -> Result<Self> {
         let flags = StreamFlags::NON_BLOCKING;
-        let create = || cuda_driver::Stream::create(gpu.context(), flags, priority);
+        let create = |context: &_| cuda_driver::Stream::create(context, flags, priority);
         let raw = gpu.with_recovery(Need::unknown("a stream"), create)?;
         Ok(Self::wrap(gpu, raw, Role::Owned, None))
     }
@@ -223,14 +223,14 @@ impl Queue {
         })?)
     }
 
-    pub(crate) fn is_idle(&self) -> Result<bool> {
+    pub(crate) fn is_idle(&self, _: &Entered) -> Result<bool> {
         self.timeline.query_stream(&self.stream)
     }
 
-    pub(crate) fn synchronize(&self) -> Result<()> {
+    pub(crate) fn synchronize(&self, entered: &Entered) -> Result<()> {
         self.check_runs()?;
         let epoch = self.timeline.end_epoch();
-        self.gpu.with_relaxed_capture(|| self.raw().synchronize())?;
+        self.gpu.call(entered, |_| self.raw().synchronize())?;
         self.timeline.reach(epoch);
         Ok(())
     }

@@ -1,12 +1,11 @@
-//! Driver calls that take device memory for themselves: launches, graphs, modules, streams.
+//! Calls that may find the device full. They free what is idle, and try again.
 
 use std::time::Duration;
 
-use super::{Gpu, wait_for_all};
-use crate::base::{Error, ErrorKind, Result, Shortage, Usage, holds_lock};
+use cuda_driver::Context;
 
-/// The longest wait for work that still uses freed memory. That work may be waiting for the caller.
-const PATIENCE: Duration = Duration::from_secs(5);
+use super::{Entered, Gpu, PATIENCE, wait_for_all};
+use crate::base::{Error, ErrorKind, Result, Shortage, Usage, holds_lock};
 
 /// What a call takes device memory for.
 #[derive(Debug, Clone, Copy)]
@@ -24,13 +23,36 @@ impl Need {
 }
 
 impl Gpu {
-    /// Makes a call that may take device memory, and [recovers](Gpu::recover) if there is too little.
+    /// For a resource's call that takes about `bytes`. The resource explains a failure. Hold no lock.
+    pub(crate) fn with_reclaim<R>(
+        &self,
+        entered: &Entered,
+        bytes: usize,
+        mut call: impl FnMut() -> Result<R>,
+    ) -> Result<R> {
+        let is_short = |outcome: &Result<R>| {
+            outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::OutOfMemory)
+        };
+        let mut outcome = call();
+        if is_short(&outcome) && self.reclaim(entered, bytes) {
+            outcome = call();
+        }
+        if is_short(&outcome) && self.shared().await_drops(entered, Duration::MAX) {
+            self.reclaim(entered, bytes);
+            outcome = call();
+        }
+        outcome
+    }
+
+    /// Enters, and makes a call in which the driver takes device memory for itself, as for a graph, a
+    /// module or a stream. It [recovers](Gpu::recover) if there is too little.
     pub(crate) fn with_recovery<R, E: Into<Error>>(
         &self,
         need: Need,
-        mut call: impl FnMut() -> Result<R, E>,
+        mut call: impl FnMut(&Context) -> Result<R, E>,
     ) -> Result<R> {
-        let mut call = || self.with_relaxed_capture(&mut call);
+        let entered = self.enter()?;
+        let mut call = || self.call(&entered, &mut call);
         call().or_else(|error| self.recover(error, need, &mut call))
     }
 
@@ -47,10 +69,13 @@ impl Gpu {
         if !error.is_unexplained_shortage() || holds_lock() {
             return Err(error);
         }
-        self.with_relaxed_capture(|| {
+        let entered = &self.enter()?;
+        self.call(entered, |_| {
             for patience in [Duration::ZERO, PATIENCE] {
-                wait_for_all(self.work_on_freed_memory(), patience);
-                if !self.reclaim(0) {
+                let has_dropped =
+                    !patience.is_zero() && self.shared().await_drops(entered, patience);
+                wait_for_all(entered, self.work_on_freed_memory(), patience);
+                if !self.reclaim(entered, 0) && !has_dropped {
                     continue;
                 }
                 match call() {
@@ -61,7 +86,7 @@ impl Gpu {
                 }
             }
             let shortage = Shortage::of_memory(need.purpose, need.bytes, Usage::default());
-            Err(self.explain(error, shortage))
+            Err(self.explain(entered, error, shortage))
         })
     }
 }

@@ -5,7 +5,6 @@
 //! anyway, and the next allocation picks it up.
 #![allow(unsafe_code)]
 
-use std::mem::ManuallyDrop;
 use std::ptr;
 use std::sync::Arc;
 
@@ -23,18 +22,34 @@ pub(crate) trait KeepsSpares: Sized {
 }
 
 /// A lock over some state, and over strong counts that no `Arc` stands for.
-pub(crate) struct SpareLock<S>(BiasedLock<Counted<S>>);
+pub(crate) struct SpareLock<S>(BiasedLock<SpareCounts<S>>);
 
-struct Counted<S> {
-    /// The address of the value that the spare counts are on. It is zero unless that is open.
-    owner: usize,
+struct SpareCounts<S> {
+    /// What `Arc::into_raw` gave for the value that the spare counts are on, while that is open.
+    owner: RawOwner,
+    /// Each is a count that `Arc::into_raw` has left.
     spares: usize,
     state: S,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct RawOwner(*const ());
+
+// SAFETY: it becomes an `Arc` again only in a thread that has another `Arc` of the same value.
+unsafe impl Send for RawOwner {}
+
+impl RawOwner {
+    const NONE: Self = Self(ptr::null());
+
+    #[inline(always)]
+    fn of<T>(owner: &Arc<T>) -> Self {
+        Self(Arc::as_ptr(owner).cast())
+    }
+}
+
 impl<S> SpareLock<S> {
     pub(crate) fn new(rank: Rank, state: S) -> Self {
-        Self(BiasedLock::new(rank, Counted { owner: 0, spares: 0, state }))
+        Self(BiasedLock::new(rank, SpareCounts { owner: RawOwner::NONE, spares: 0, state }))
     }
 
     #[inline(always)]
@@ -54,12 +69,12 @@ impl<S> SpareLock<S> {
     ) -> Option<(R, Arc<T>)> {
         let mut counted = owner.spare_lock().0.lock_leaf();
         let value = work(&mut counted.state)?;
-        if counted.spares == 0 || counted.owner != Arc::as_ptr(owner).addr() {
+        if counted.spares == 0 || counted.owner != RawOwner::of(owner) {
             return Some((value, owner.clone()));
         }
         counted.spares -= 1;
-        // SAFETY: the copy stands for a count on `owner` that no other `Arc` stands for.
-        Some((value, unsafe { ptr::read(owner) }))
+        // SAFETY: the pointer is `owner`'s, from `Arc::into_raw`, and this spare is taken once.
+        Some((value, unsafe { Arc::from_raw(counted.owner.0.cast()) }))
     }
 
     /// Runs `work` under the lock. If it leaves nothing more to do, keeps `owner`'s count as a
@@ -69,17 +84,18 @@ impl<S> SpareLock<S> {
         owner: Arc<T>,
         work: impl FnOnce(&mut S) -> Option<R>,
     ) -> Option<(R, Arc<T>)> {
-        // A spare is taken only under the lock, so the owner lives until the guard has released
-        // that. The guard holds no reference, and nothing is borrowed after it.
-        let owner = ManuallyDrop::new(owner);
-        let mut counted = owner.spare_lock().0.lock_leaf();
+        let owner = Arc::into_raw(owner);
+        // SAFETY: the count keeps the value. Once it is a spare, it is taken only under the lock, so
+        // it lasts until the guard has released that. The guard holds no reference.
+        let mut counted = unsafe { &*owner }.spare_lock().0.lock_leaf();
         let left = work(&mut counted.state);
-        if left.is_none() && counted.owner == Arc::as_ptr(&owner).addr() {
+        if left.is_none() && counted.owner == RawOwner(owner.cast()) {
             counted.spares += 1;
             return None;
         }
         drop(counted);
-        let owner = ManuallyDrop::into_inner(owner);
+        // SAFETY: the count from `Arc::into_raw` above has not become a spare.
+        let owner = unsafe { Arc::from_raw(owner) };
         left.map(|left| (left, owner))
     }
 }
@@ -91,8 +107,9 @@ pub(crate) struct SparesOpen<T: KeepsSpares>(Arc<T>);
 impl<T: KeepsSpares> SparesOpen<T> {
     pub(crate) fn new(owner: &Arc<T>) -> Self {
         let mut counted = owner.spare_lock().0.lock();
-        assert_eq!(counted.owner, 0, "a value is opened once");
-        counted.owner = Arc::as_ptr(owner).addr();
+        assert_eq!(counted.owner, RawOwner::NONE, "a value is opened once");
+        counted.owner = RawOwner(Arc::into_raw(owner.clone()).cast());
+        counted.spares = 1;
         Self(owner.clone())
     }
 
@@ -107,13 +124,13 @@ impl<T: KeepsSpares> Drop for SparesOpen<T> {
             return;
         }
         let mut counted = self.0.spare_lock().0.lock();
-        assert_eq!(counted.owner, Arc::as_ptr(&self.0).addr(), "a value keeps its lock");
+        let owner = std::mem::replace(&mut counted.owner, RawOwner::NONE);
+        assert_eq!(owner, RawOwner::of(&self.0), "a value keeps its lock");
         let spares = std::mem::take(&mut counted.spares);
-        counted.owner = 0;
         drop(counted);
         for _ in 0..spares {
-            // SAFETY: each copy stands for one of the counts that were just taken.
-            drop(unsafe { ptr::read(&self.0) });
+            // SAFETY: the pointer is from `Arc::into_raw`, and each of these spares is taken once.
+            drop(unsafe { Arc::<T>::from_raw(owner.0.cast()) });
         }
     }
 }

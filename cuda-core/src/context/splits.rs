@@ -50,7 +50,7 @@ impl<K: Eq + Hash, V> MadeOnce<K, V> {
 impl Gpu {
     /// Up to `groups` groups of at least `least` multiprocessors. With none, the rest is the device.
     pub(crate) fn split(&self, least: u32, groups: u32) -> Result<Arc<Split>> {
-        let whole = self.context().device().multiprocessors()?;
+        let whole = self.device().multiprocessors()?;
         self.splits().get((least, groups), || {
             let (groups, rest) = match groups {
                 0 => (Vec::new(), whole),
@@ -67,7 +67,8 @@ impl Split {
             Part::Groups(range) => &self.groups[range.clone()],
             Part::Rest => std::slice::from_ref(&self.rest),
         };
-        let create = || self.greens.get(part.clone(), || Green::create(gpu, groups));
+        let create =
+            |context: &_| self.greens.get(part.clone(), || Green::create(gpu, context, groups));
         gpu.with_recovery(Need::unknown("a partition"), create)
     }
 }

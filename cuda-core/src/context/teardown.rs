@@ -3,18 +3,17 @@
 //! | Where the drop happens | What is done |
 //! |---|---|
 //! | In a forked child | Nothing: the value is forgotten |
-//! | On the driver's thread, or under a lock of ours | The value waits for [`DriverState::run_deferred`] |
+//! | On the driver's thread, or under a lock of ours | The value joins a [queue](super::drop_queue) |
 //! | Anywhere else | It is dropped, in relaxed capture mode if it needs that |
 
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use cuda_driver::Driver;
 
-use super::host::HostClaims;
-use crate::base::{Mutex, Rank, Slot, close_late, holds_lock, keep_hooks_out_of_locks};
+use super::{DriverState, Entered, Ticket};
+use crate::base::{holds_leaf_lock, holds_lock};
 
 /// A value whose drop calls the driver.
 pub(crate) trait Teardown: Send + 'static {
@@ -22,102 +21,48 @@ pub(crate) trait Teardown: Send + 'static {
     /// unless the thread is in relaxed mode.
     const DISTURBS_CAPTURES: bool = true;
 
-    /// Whether the drop would wait for queued work. If deferred, it is then left for a later call.
-    fn would_wait(&self) -> bool {
+    /// Queued work that the drop would wait for. A deferred drop is left until that has finished.
+    fn pending_work(&self, _: &Entered) -> Option<Ticket> {
+        None
+    }
+
+    /// Whether anything else would hold the drop up now. It is then asked again later.
+    fn is_held_up(&self, _: &Entered) -> bool {
         false
     }
-}
 
-/// What all the devices of one driver share.
-pub(crate) struct DriverState {
-    driver: Driver,
-    /// Whether a pool has been made on any of them.
-    pub(super) has_pools: AtomicBool,
-    /// For the order between graph replays and other uses, which may cross devices.
-    pub(crate) board: Slot,
-    pub(super) host_claims: HostClaims,
-    has_deferred: AtomicBool,
-    deferred: Mutex<Vec<Box<dyn Deferred>>>,
-}
+    /// Whether the driver may wait for the whole device in the drop, as it does to free plain memory.
+    fn may_wait_for_device(&self) -> bool {
+        true
+    }
 
-trait Deferred: Send {
-    fn would_wait(&self) -> bool;
-}
-
-/// It holds the list that it is in, so the list lasts until the driver is next used.
-impl<T: Teardown> Deferred for Guarded<T> {
-    fn would_wait(&self) -> bool {
-        T::would_wait(self)
+    /// Whether a request that is short of memory should wait for its pending work.
+    fn frees_memory(&self) -> bool {
+        true
     }
 }
 
 impl DriverState {
-    pub(crate) fn new(driver: &Driver) -> Arc<Self> {
-        super::biased::prepare();
-        keep_hooks_out_of_locks();
-        Arc::new(Self {
-            driver: driver.clone(),
-            has_pools: AtomicBool::new(false),
-            board: Slot::default(),
-            host_claims: HostClaims::default(),
-            has_deferred: AtomicBool::new(false),
-            deferred: Mutex::new(Rank::Deferred, Vec::new()),
-        })
-    }
-
-    pub(crate) fn driver(&self) -> &Driver {
-        &self.driver
-    }
-
     /// Whether this thread may drop a [`Teardown`] value now.
     #[inline]
     pub(crate) fn may_tear_down(&self) -> bool {
-        !(self.driver.is_forked() || self.driver.is_in_callback() || holds_lock())
+        !(self.driver().is_forked() || self.driver().is_in_callback() || holds_lock())
     }
 
     pub(crate) fn tear_down<T: Teardown>(self: &Arc<Self>, value: T) {
-        if self.driver.is_forked() {
+        debug_assert!(!holds_leaf_lock(), "a release build would drop this under the lock");
+        if self.driver().is_forked() {
             std::mem::forget(value);
         } else if !self.may_tear_down() {
             self.postpone(value);
         } else if T::DISTURBS_CAPTURES {
             // If the mode cannot be set, the value goes with the closure, and reports its own errors.
-            _ = self.driver.with_relaxed_capture(|| drop(value));
+            _ = self.driver().with_relaxed_capture(|| drop(value));
         }
-    }
-
-    /// Leaves a value for [`DriverState::run_deferred`].
-    pub(crate) fn postpone<T: Teardown>(self: &Arc<Self>, value: T) {
-        self.defer([Box::new(Guarded::new(self, value)) as _]);
-    }
-
-    fn defer(&self, values: impl IntoIterator<Item = Box<dyn Deferred>>) {
-        let mut deferred = self.deferred.lock();
-        deferred.extend(values);
-        self.has_deferred.store(!deferred.is_empty(), Ordering::Release);
-    }
-
-    /// Drops what was deferred and is ready, and says whether there was any.
-    #[inline]
-    pub(crate) fn run_deferred(&self) -> bool {
-        self.has_deferred.load(Ordering::Acquire) && self.may_tear_down() && self.drop_ready()
-    }
-
-    #[cold]
-    fn drop_ready(&self) -> bool {
-        let mut deferred = self.deferred.lock();
-        self.has_deferred.store(false, Ordering::Relaxed);
-        let values = std::mem::take(&mut *deferred);
-        drop(deferred);
-        let (waiting, ready): (Vec<_>, Vec<_>) = values.into_iter().partition(|it| it.would_wait());
-        let any_is_ready = !ready.is_empty();
-        ready.into_iter().for_each(|value| close_late(&self.driver, value));
-        self.defer(waiting);
-        any_is_ready
     }
 }
 
-/// A value that is dropped by [`DriverState::tear_down`].
+/// A value that may be dropped anywhere, since [`DriverState::tear_down`] defers that if it must.
 pub(crate) struct Guarded<T: Teardown> {
     /// Taken by the drop.
     value: Option<T>,
@@ -130,7 +75,7 @@ impl<T: Teardown> Guarded<T> {
     }
 
     pub(super) fn driver(&self) -> &Driver {
-        &self.state.driver
+        self.state.driver()
     }
 }
 

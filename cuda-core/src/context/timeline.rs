@@ -18,7 +18,9 @@ use cuda_driver::{Driver, Event, EventFlags};
 use super::fallible::Dependencies;
 use super::generation::AtomicGeneration;
 use super::queue::DriverStream;
-use super::{Activity, DriverState, Generation, Guarded, Progress, StreamId, Teardown, Ticket};
+use super::{
+    Activity, DriverState, Entered, Generation, Guarded, Progress, StreamId, Teardown, Ticket,
+};
 use crate::base::{Epoch, Mutex, Rank, Result, slow_path};
 
 /// With this many events pending, the oldest is queried before another is made.
@@ -281,7 +283,7 @@ impl Ticket {
 
     /// Whether the work has finished, by one query at most. With no event after it, that shows only
     /// once the whole stream is idle.
-    pub(crate) fn poll(&self) -> Result<bool> {
+    pub(crate) fn poll(&self, _: &Entered) -> Result<bool> {
         if self.is_known_finished() {
             return Ok(true);
         }
@@ -300,14 +302,14 @@ impl Ticket {
     }
 
     /// Whether [`Ticket::wait`] would block. If so, an event follows the work, for the next look.
-    pub(crate) fn is_pending(&self) -> bool {
-        self.poll().is_ok_and(|is_finished| !is_finished && self.mark().is_ok())
+    pub(crate) fn is_pending(&self, entered: &Entered) -> bool {
+        self.poll(entered).is_ok_and(|is_finished| !is_finished && self.mark().is_ok())
     }
 
     /// Blocks until the work has finished. With no event after it, that takes in all that the
     /// stream has been given by now.
-    pub(crate) fn wait(&self) -> Result<()> {
-        if self.poll()? {
+    pub(crate) fn wait(&self, entered: &Entered) -> Result<()> {
+        if self.poll(entered)? {
             return Ok(());
         }
         let (timeline, _span) = (&self.timeline, slow_path!("wait", until = "a stream's work"));

@@ -6,7 +6,7 @@ use cuda_driver::DeviceAttribute;
 
 use super::resources::Recorded;
 use super::{Executable, Graph, session};
-use crate::alloc::{Arena, GraphPool, Temporaries};
+use crate::alloc::{ArenaHandle, GraphPool, Temporaries};
 use crate::base::{Error, Result};
 use crate::context::{Guarded, Label};
 use crate::runtime::{Device, Partition, Stream};
@@ -123,7 +123,9 @@ impl GraphBuilder {
             (None, true, _) => Err(Error::invalid("the driver's graph memory cannot be capped")),
             (None, false, None) if !has_arena => Ok(Temporaries::Device),
             (None, false, None) => Temporaries::shared(&self.device),
-            (None, false, cap) => Arena::for_graphs(&self.device, cap).map(Temporaries::Arena),
+            (None, false, cap) => {
+                ArenaHandle::for_graphs(&self.device, cap).map(Temporaries::Arena)
+            }
         }
     }
 }

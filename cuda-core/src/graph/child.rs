@@ -5,11 +5,10 @@ use std::sync::Arc;
 
 use super::Graph;
 use super::exec::{Executable, frontier};
-use super::nodes::Nodes;
 use crate::alloc::Temporaries;
 use crate::base::{Error, ErrorKind, Result};
 use crate::context::IfAsleep;
-use crate::memory::{Captured, Holdings, Runs, Token};
+use crate::memory::{Holdings, Runs, Token};
 use crate::runtime::{Capture, Partition, Stream};
 
 impl Stream {
@@ -28,7 +27,7 @@ impl Stream {
         if *self.device() != child.options.device {
             return Err(Error::invalid("a graph runs on the device that it was captured on"));
         }
-        self.gpu().check_not_in_callback()?;
+        let entered = self.gpu().enter()?;
         let childs = child.options.partition.as_ref().map(Partition::green);
         if self.queue().green().is_some_and(|ours| !childs.is_some_and(|it| Arc::ptr_eq(it, ours)))
         {
@@ -46,9 +45,10 @@ impl Stream {
         }
 
         let (_editing, resources) = (capture.edit()?, child.recorded.resources.get());
-        let _mappings = Holdings::hold_mappings([resources.replays.holdings()], IfAsleep::Refuse)?;
-        Captured::of(capture).declare_all(self, resources.replays.holdings())?;
-        Captured::of(capture).log_choice(vec![resources.replays.log().clone()], Runs::AlwaysOne);
+        let _mappings =
+            Holdings::hold_mappings(&entered, [resources.replays.holdings()], IfAsleep::Refuse)?;
+        capture.used.declare_all(self, resources.replays.holdings())?;
+        capture.used.log_choice(vec![resources.replays.log().clone()], Runs::AlwaysOne);
         capture.keep_all(&resources.kept);
         let (host_nodes, flags) = (resources.host_nodes.clone(), resources.flags.clone());
         // SAFETY: the capture is being edited, and holds all that the child's work names.
@@ -56,19 +56,18 @@ impl Stream {
             let (mut graph, last) = frontier(self)?;
             graph.add_child(&last, child.recorded.graph())?
         };
-        Nodes::of(capture).lock().host_nodes.extend(host_nodes);
+        capture.nodes.lock().host_nodes.extend(host_nodes);
         for flag_use in flags {
             capture.flags.add(flag_use);
         }
         // SAFETY: the node has just been added to the stream's graph.
         let followed = unsafe { self.queue().raw().continue_capture_after(node) };
-        Ok(followed
-            .inspect_err(|_| Captured::of(capture).spoil("a graph was only half embedded"))?)
+        Ok(followed.inspect_err(|_| capture.used.spoil("a graph was only half embedded"))?)
     }
 }
 
 fn check_embeddable(child: &mut Executable, parent: &Capture) -> Result<()> {
-    let source = Temporaries::of(parent).lock().clone();
+    let source = parent.temporaries.lock().clone();
     let holdings = child.recorded.resources.get().replays.holdings();
     let shares_pool =
         matches!(source, Some(Temporaries::Pool(pool)) if pool.token().is_among(holdings));

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use cuda_driver::{Conditional, DevicePtr, GraphNode};
 
 use super::exec::begin_capture;
-use super::nodes::Nodes;
 use super::session::{Body, record_body};
 use super::steering::Steering;
 use crate::base::{Error, ErrorKind, Result};
@@ -187,10 +186,11 @@ impl<'s> Recording<'s> {
         if let Route::Blocked(operand) = route {
             return Err(stream.missing_grant(operand));
         }
-        let (_editing, captured) = (capture.edit()?, Captured::of(capture));
+        let entered = &stream.gpu().enter()?;
+        let (_editing, captured) = (capture.edit()?, &capture.used);
         check_unforked(capture)?;
         let holdings = bodies.iter().map(|body| &body.holdings);
-        let _mappings = Holdings::hold_mappings(holdings, IfAsleep::Refuse)?;
+        let _mappings = Holdings::hold_mappings(entered, holdings, IfAsleep::Refuse)?;
         let counter = turns.as_ref().and_then(|(counter, _)| counter.access());
         drop(stream.submit(word.access().into_iter().chain(counter))?);
         bodies.iter().try_for_each(|body| captured.declare_all(stream, &body.holdings))?;
@@ -201,11 +201,11 @@ impl<'s> Recording<'s> {
         let turns = turns.map(|(counter, most)| (counter.start(), most));
         let bodies = bodies.iter_mut().map(|body| std::mem::take(&mut body.steps)).collect();
         let node = Node { kind, word: word.start(), turns, bodies };
-        Nodes::of(capture).lock().has_conditionals = true;
+        capture.nodes.lock().has_conditionals = true;
         let added = if capture.is_body() {
             cut(stream, capture, node)
         } else {
-            steering.attach(capture, node)
+            steering.attach(entered, capture, node)
         };
         added.inspect_err(|_| captured.spoil("a conditional node could not be added to the graph"))
     }
@@ -223,7 +223,7 @@ fn check_unforked(capture: &Capture) -> Result<()> {
 /// Ends the driver's capture of a body, puts `node` after it, and begins another.
 fn cut(root: &Stream, body: &Capture, node: Node) -> Result<()> {
     let restarted = body.events.end_capture(root.queue().raw()).and_then(|work| {
-        Nodes::of(body).lock().steps.extend([Step::Work(work), Step::Conditional(node)]);
+        body.nodes.lock().steps.extend([Step::Work(work), Step::Conditional(node)]);
         begin_capture(root)
     });
     // Work that the stream was given now would really run.

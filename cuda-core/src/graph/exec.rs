@@ -5,7 +5,7 @@ use cuda_driver::{CaptureMode, GraphExec, GraphNode};
 
 use super::resources::{Recorded, Resources};
 use crate::base::{Error, ErrorKind, Result};
-use crate::context::{DeferredCalls, Guarded, IfAsleep, Need, Teardown};
+use crate::context::{DeferredCalls, Entered, Guarded, IfAsleep, Need, Teardown, Ticket};
 use crate::memory::Holdings;
 use crate::ops::FlagUse;
 use crate::runtime::Stream;
@@ -43,8 +43,8 @@ pub(super) struct Executable {
 }
 
 impl Teardown for Executable {
-    fn would_wait(&self) -> bool {
-        self.recorded.would_wait()
+    fn pending_work(&self, entered: &Entered) -> Option<Ticket> {
+        self.recorded.pending_work(entered)
     }
 }
 
@@ -60,8 +60,9 @@ impl Executable {
     pub(super) fn new(mut recorded: Guarded<Recorded>) -> Result<Guarded<Self>> {
         let gpu = recorded.gpu().clone();
         let holdings = recorded.resources.get().replays.holdings();
-        let mappings = Holdings::hold_mappings([holdings], IfAsleep::KeepAsleep)?;
-        let exec = mappings.explain(gpu.with_recovery(GRAPH, || recorded.graph().instantiate()))?;
+        let mappings = Holdings::hold_mappings(&gpu.enter()?, [holdings], IfAsleep::KeepAsleep)?;
+        let exec =
+            mappings.explain(gpu.with_recovery(GRAPH, |_| recorded.graph().instantiate()))?;
         Ok(gpu.guard(Self { exec, recorded, is_changed: false, is_embedded: false }))
     }
 
@@ -72,10 +73,12 @@ impl Executable {
     pub(super) fn upload(&mut self, stream: &Stream) -> Result<()> {
         let holdings = self.recorded.resources.get().replays.holdings();
         // The first replay after the wake does the set-up instead.
-        let Ok(_mappings) = Holdings::hold_mappings([holdings], IfAsleep::Refuse) else {
+        let Ok(_mappings) =
+            Holdings::hold_mappings(&stream.gpu().enter()?, [holdings], IfAsleep::Refuse)
+        else {
             return Ok(());
         };
-        stream.gpu().with_recovery(GRAPH, || self.exec.upload(stream.queue().raw()))
+        stream.gpu().with_recovery(GRAPH, |_| self.exec.upload(stream.queue().raw()))
     }
 
     /// The driver takes the memory of stacks and of allocation nodes at the launch.
@@ -125,11 +128,12 @@ impl Executable {
             ));
         }
         self.recorded.resources.wait()?;
+        let entered = self.recorded.gpu().enter()?;
         let both =
             [&mut self.recorded, &mut recorded].map(|it| it.resources.get().replays.holdings());
-        let mappings = Holdings::hold_mappings(both, IfAsleep::KeepAsleep)?;
+        let mappings = Holdings::hold_mappings(&entered, both, IfAsleep::KeepAsleep)?;
         mappings.explain(
-            self.recorded.gpu().with_recovery(GRAPH, || self.exec.update(recorded.graph())),
+            self.recorded.gpu().with_recovery(GRAPH, |_| self.exec.update(recorded.graph())),
         )?;
         drop(mappings);
         (self.recorded, self.is_embedded) = (recorded, false);

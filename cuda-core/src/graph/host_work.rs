@@ -8,7 +8,6 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use bytemuck::Pod;
 use cuda_driver::{DevicePtr, Driver, HostFunction};
 
-use super::nodes::Nodes;
 use crate::base::{Error, ErrorKind, MemoryKind, Result};
 use crate::context::Fallible;
 use crate::memory::ViewMut;
@@ -65,7 +64,7 @@ impl Stream {
         let submission = self.submit(buffer.access())?;
         // SAFETY: the graph keeps the function until its last replay has finished.
         unsafe { submission.raw().launch_host_function(&node.function)? };
-        Nodes::of(capture).lock().host_nodes.push(node);
+        capture.nodes.lock().host_nodes.push(node);
         Ok(())
     }
 }

@@ -7,10 +7,8 @@ use cuda_driver::{GraphExec, GraphNode};
 
 use super::Graph;
 use super::exec::{Executable, GRAPH, frontier};
-use super::nodes::Nodes;
 use crate::base::{Error, ErrorKind, Result};
 use crate::context::StreamId;
-use crate::memory::Captured;
 use crate::ops::{Grid, Kernel, KernelArguments};
 use crate::runtime::Stream;
 
@@ -70,14 +68,14 @@ impl Stream {
         // SAFETY: the caller vouches for the launch, and the capture is being edited.
         let launch =
             || unsafe { self.launch(kernel, grid, arguments).and_then(|()| frontier(self)) };
-        let (number, (_, last)) = Captured::of(capture).changeable(self, launch)?;
+        let (number, (_, last)) = capture.used.changeable(self, launch)?;
         let &[node] = &last[..] else {
             return Err(Error::of(
                 ErrorKind::Capture,
                 "the driver made no single node of the launch",
             ));
         };
-        Nodes::of(capture).lock().launches.insert(number, (node, grid));
+        capture.nodes.lock().launches.insert(number, (node, grid));
         Ok(LaunchNode { capture: capture.outside().id(), number })
     }
 }
@@ -111,7 +109,7 @@ impl Graph {
                 "a launch node's grid can change only in its extents and its shared memory",
             ));
         }
-        stream.gpu().check_not_in_callback()?;
+        let entered = stream.gpu().enter()?;
         stream.prepare_launch(kernel, &grid, arguments, |config, accesses, pointers| {
             let resources = recorded.resources.get();
             let holdings = resources.replays.holdings();
@@ -119,7 +117,7 @@ impl Graph {
             // SAFETY: the graph keeps its partition and the node's source, and is about to hold the
             // buffers and the module. The caller vouches for the kernel.
             unsafe {
-                let context = stream.gpu().context_of(stream.queue().green())?;
+                let context = stream.gpu().context_of(&entered, stream.queue().green())?;
                 let mut exec = GraphExec::borrow_raw(&context, exec.as_raw());
                 let mut change =
                     || Ok(exec.set_kernel(raw, kernel.function(), config, pointers)?);

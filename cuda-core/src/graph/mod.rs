@@ -16,7 +16,7 @@ mod steering;
 pub use builder::GraphBuilder;
 use exec::Executable;
 pub use launch_node::LaunchNode;
-pub use memory::GraphMemory;
+pub(crate) use nodes::Nodes;
 
 use crate::base::{Error, ErrorKind, Result, close};
 use crate::context::Guarded;

@@ -7,12 +7,12 @@ use rustc_hash::FxHashMap;
 
 use super::conditional::{ConditionalOrder, Step};
 use super::host_work::HostNode;
-use crate::base::{Error, ErrorKind, Mutex, Rank, Result};
+use crate::base::{Error, ErrorKind, Result};
 use crate::ops::Grid;
 use crate::runtime::{Capture, Stream};
 
 #[derive(Default)]
-pub(super) struct Nodes {
+pub(crate) struct Nodes {
     /// The launches that can be changed, by number.
     pub(super) launches: FxHashMap<usize, (GraphNode, Grid)>,
     /// A child that is embedded twice has its own here twice.
@@ -26,19 +26,15 @@ pub(super) struct Nodes {
 }
 
 impl Nodes {
-    pub(super) fn of(capture: &Capture) -> &Mutex<Self> {
-        capture.nodes.get_or_init(|| Mutex::new(Rank::Capture, Self::default()))
-    }
-
     pub(super) fn take(capture: &Capture) -> Self {
-        std::mem::take(&mut Self::of(capture).lock())
+        std::mem::take(&mut capture.nodes.lock())
     }
 }
 
 impl Stream {
     /// The stream's capture, which `what` needs.
     pub(super) fn capture_for(&self, what: &str) -> Result<&Arc<Capture>> {
-        self.driver().check_process()?;
+        self.driver().check_thread()?;
         let refusal = || format!("{what} is part of a graph, and needs the stream of a capture");
         self.capture().ok_or_else(|| Error::of(ErrorKind::Capture, refusal()))
     }

@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::host_work::HostNode;
 use crate::base::Result;
-use crate::context::{Gpu, Teardown, Ticket};
+use crate::context::{Entered, Gpu, Teardown, Ticket, first_pending};
 use crate::memory::{Holdings, Replays};
 use crate::ops::{FlagUse, Grid, Offer};
 use crate::runtime::{Device, Kept, Stream};
@@ -97,13 +97,17 @@ impl InUse {
 
     /// Blocks until the last replay has finished.
     pub(super) fn wait(&self) -> Result<()> {
-        self.last_replay().iter().try_for_each(Ticket::wait)
+        self.last_replay().map_or(Ok(()), |replay| replay.wait(&self.device.gpu().enter()?))
     }
 }
 
 impl Teardown for InUse {
-    fn would_wait(&self) -> bool {
-        self.last_replay().is_some_and(|replay| replay.is_pending())
+    fn pending_work(&self, entered: &Entered) -> Option<Ticket> {
+        first_pending(entered, self.last_replay())
+    }
+
+    fn frees_memory(&self) -> bool {
+        self.resources.as_ref().is_some_and(|it| it.replays.holdings().keeps_dropped_buffer())
     }
 }
 
@@ -119,8 +123,8 @@ impl Drop for InUse {
 }
 
 impl Teardown for Recorded {
-    fn would_wait(&self) -> bool {
-        self.resources.would_wait()
+    fn pending_work(&self, entered: &Entered) -> Option<Ticket> {
+        self.resources.pending_work(entered)
     }
 }
 

@@ -9,7 +9,7 @@ use super::resources::{Recorded, Resources, Shape};
 use crate::alloc::{GraphShare, Temporaries};
 use crate::base::{Error, ErrorKind, Result};
 use crate::context::{Guarded, Label};
-use crate::memory::{Captured, Holdings, Replays, UseLog};
+use crate::memory::{Holdings, Replays, UseLog};
 use crate::runtime::{Capture, Stream};
 
 /// Ends the driver's capture however the closure leaves.
@@ -35,7 +35,7 @@ pub(super) fn record<R, E: From<Error>>(
     work: impl FnOnce(&Stream) -> Result<R, E>,
 ) -> Result<(Guarded<Recorded>, R), E> {
     let share = temporaries.arena().map(|arena| GraphShare::new(arena, label)).transpose()?;
-    outside.gpu().context().clone().with_open_capture(|| {
+    outside.gpu().context(&outside.gpu().enter()?).clone().with_open_capture(|| {
         let mut session = Session::begin(Capture::new(outside), Some(temporaries.clone()), share)?;
         if let Temporaries::Pool(pool) = &temporaries {
             pool.token().declare(&session.root)?;
@@ -53,7 +53,7 @@ pub(super) fn record_body(
     parent: &Arc<Capture>,
     work: impl FnOnce(&Stream) -> Result<()>,
 ) -> Result<Body> {
-    let temporaries = Temporaries::of(parent).lock().clone();
+    let temporaries = parent.temporaries.lock().clone();
     let mut session = Session::begin(parent.new_body(), temporaries, None)?;
     let outcome = session.capture.run_closure(|| work(&session.root));
     let ended = session.end_body();
@@ -68,7 +68,7 @@ impl Session {
     ) -> Result<Self> {
         let root = capture.new_stream()?;
         begin_capture(&root)?;
-        *Temporaries::of(&capture).lock() = temporaries;
+        *capture.temporaries.lock() = temporaries;
         Ok(Self { root, capture, share, is_open: true })
     }
 
@@ -76,7 +76,7 @@ impl Session {
     fn stop(&mut self) -> (Vec<Stream>, Result<()>, Result<cuda_driver::Graph>) {
         self.is_open = false;
         let (mut streams, root) = (self.capture.seal(), self.root.queue());
-        Captured::of(&self.capture).wait_for_bodies();
+        self.capture.used.wait_for_bodies();
         let joined = streams.iter().try_for_each(|branch| root.follow(branch.queue()));
         let graph = self.capture.events.end_capture(root.raw());
         streams.push(self.root.clone());
@@ -94,8 +94,7 @@ impl Session {
             capture.keep(&Arc::new(share));
         }
 
-        let (captured, temporaries) =
-            (Captured::of(capture), Temporaries::of(capture).lock().take());
+        let (captured, temporaries) = (&capture.used, capture.temporaries.lock().take());
         let broken_rule = temporaries.as_ref().and_then(Temporaries::rule_against_outputs);
         let broken_rule = broken_rule.filter(|_| captured.has_temporaries());
         if broken_rule.is_none() {
@@ -122,8 +121,8 @@ impl Session {
     fn end_body(&mut self) -> Result<Body> {
         let ((streams, joined, graph), capture) = (self.stop(), &self.capture);
         let outermost = capture.ancestors().last().expect("a body has a parent");
-        Nodes::of(outermost).lock().body_streams.extend(streams);
-        let (captured, _source) = (Captured::of(capture), Temporaries::of(capture).lock().take());
+        outermost.nodes.lock().body_streams.extend(streams);
+        let (captured, _source) = (&capture.used, capture.temporaries.lock().take());
         let escape =
             "a temporary of a conditional node's body must be dropped before the body ends";
         let problem = captured.problem().or(captured.has_temporaries().then_some(escape));

@@ -11,9 +11,8 @@ use cuda_driver::{
 
 use super::conditional::{Node, Step};
 use super::exec::frontier;
-use super::nodes::Nodes;
 use crate::base::Result;
-use crate::context::{Guarded, Need, Teardown};
+use crate::context::{Entered, Need, Teardown};
 use crate::runtime::{Capture, Stream};
 
 /// Sets a condition to the value of `word`. With `turns`, it counts there, and ends a loop at `most`.
@@ -67,35 +66,35 @@ pub(super) struct Steering<'s> {
 
 impl<'s> Steering<'s> {
     pub(super) fn new(stream: &'s Stream) -> Result<Self> {
-        let (slot, gpu) = (stream.device().condition_setter_slot(), stream.gpu());
-        if let Some(setter) = slot.get::<Guarded<Function>>() {
+        let (slot, gpu) = (&stream.device().made_at_first_use().condition_setter, stream.gpu());
+        if let Some(setter) = slot.get() {
             return Ok(Self { stream, setter });
         }
         // SAFETY: the image is text with a NUL at its end.
-        let load = || unsafe { Module::load_image(gpu.context(), SETTER.to_bytes_with_nul()) };
+        let load = |context: &_| unsafe { Module::load_image(context, SETTER.to_bytes_with_nul()) };
         let need = Need::unknown("a module");
         let module = gpu.guard(Arc::new(gpu.with_recovery(need, load)?));
         let setter =
-            gpu.guard(gpu.with_recovery(need, || module.function(c"ferrule_set_condition"))?);
-        Ok(Self { stream, setter: slot.get_or_init::<Guarded<Function>>(|| setter) })
+            gpu.guard(gpu.with_recovery(need, |_| module.function(c"ferrule_set_condition"))?);
+        Ok(Self { stream, setter: slot.get_or_init(|| setter) })
     }
 
     /// Adds `node` after the stream's work so far. The caller is editing the capture, which holds all
     /// that the node uses.
-    pub(super) fn attach(&self, capture: &Capture, node: Node) -> Result<()> {
+    pub(super) fn attach(&self, entered: &Entered, capture: &Capture, node: Node) -> Result<()> {
         let (gpu, green) = (self.stream.gpu(), self.stream.queue().green());
         let has_loop = node.has_loop();
-        let mut after = Nodes::of(capture).lock().conditional_order.before(has_loop);
+        let mut after = capture.nodes.lock().conditional_order.before(has_loop);
         // SAFETY: the capture is being edited, keeps its partition, and outlives these handles.
         unsafe {
-            let context = gpu.context_of(green)?;
+            let context = gpu.context_of(entered, green)?;
             let (graph, last) = frontier(self.stream)?;
             let mut graph = Graph::borrow_raw(&context, graph.as_raw());
             // The driver refuses an edge that is given twice.
             after.retain(|node| !last.contains(node));
             after.extend(last);
             let node = self.add(&mut graph, &after, node)?;
-            Nodes::of(capture).lock().conditional_order.add(node, has_loop);
+            capture.nodes.lock().conditional_order.add(node, has_loop);
             Ok(self.stream.queue().raw().continue_capture_after(node)?)
         }
     }

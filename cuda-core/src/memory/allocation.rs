@@ -1,7 +1,6 @@
 //! Untyped memory. Whatever makes or changes its extent is here, and is `unsafe`.
 #![allow(unsafe_code)]
 
-use std::any::Any;
 use std::fmt;
 use std::mem::ManuallyDrop;
 use std::num::NonZeroUsize;
@@ -10,8 +9,9 @@ use std::sync::Arc;
 use cuda_driver::DevicePtr;
 
 use super::free::{Memory, PendingFree};
+use super::listener::DropOnFree;
 use super::order::Resource;
-use super::{Captured, FreeWhen, Freed, Owner};
+use super::{Captured, FreeListener, FreeWhen, Freed, Owner};
 use crate::base::{Epoch, MemoryHolder, MemoryKind, Result, close};
 use crate::context::{Ticket, Tickets};
 use crate::fit::ALIGNMENT;
@@ -194,8 +194,8 @@ impl Allocation {
     /// of the free. If the memory has to be leaked, so is the guard.
     #[must_use]
     pub fn with_guard(self, guard: impl Send + Sync + 'static) -> Self {
-        self.resource().tracker().add_guard(Box::new(guard));
-        self
+        let bytes = self.size();
+        self.with_listener(Arc::new(DropOnFree(guard)), bytes)
     }
 
     /// Gives it a line of its own among the device's holders, until it has been freed.
@@ -211,16 +211,11 @@ impl Allocation {
         close(self.origin().driver().clone(), self)
     }
 
-    /// Tells `listener` of the free of an arena's block, which costs no heap allocation. It comes
-    /// back if the memory is of any other sort, or has a listener.
+    /// Tells `listener` of the free, as one of `bytes`.
     #[inline]
-    pub(crate) fn listen<L: Owner>(&mut self, listener: Arc<L>) -> Result<(), Arc<L>> {
-        let memory = &mut self.0.memory;
-        if memory.block.is_none() || memory.owner.is_some() {
-            return Err(listener);
-        }
-        memory.owner = Some(listener);
-        Ok(())
+    pub(crate) fn with_listener(mut self, listener: Arc<impl FreeListener>, bytes: usize) -> Self {
+        self.0.memory.add_listener(listener, bytes);
+        self
     }
 
     /// For memory that grows, shrinks or moves.
@@ -255,10 +250,8 @@ impl Allocation {
         self.0.memory.owner.as_ref().is_none_or(|owner| owner.admit_discard())
     }
 
-    /// Its owner, if that is an `O`.
-    pub(crate) fn owner<O: Owner>(&self) -> Option<Arc<O>> {
-        let owner: Arc<dyn Any + Send + Sync> = self.0.memory.owner.clone()?;
-        owner.downcast().ok()
+    pub(crate) fn owner(&self) -> Option<Arc<dyn Owner>> {
+        self.0.memory.owner.clone()
     }
 
     #[inline(always)]
@@ -284,9 +277,10 @@ impl Parts {
         } else if resource.is_tracked() {
             let (origin, tracker) = resource.into_tracked();
             let open = origin.capture().filter(|_| origin.gpu().shared().may_tear_down());
-            match open.cloned().and_then(|capture| Some((capture.enter().ok()?, capture))) {
-                Some((_pass, capture)) => {
-                    Captured::free_temporary(&capture, tracker, memory, origin)
+            let open = open.cloned();
+            match open.as_ref().and_then(|capture| Some((capture.enter().ok()?, capture))) {
+                Some((_recording, capture)) => {
+                    Captured::free_temporary(capture, tracker, memory, origin)
                 }
                 None => tracker.free_when_unreferenced(memory, origin),
             }
@@ -296,7 +290,7 @@ impl Parts {
         } else {
             let (origin, last_use) = resource.into_untracked();
             let users = Tickets::from_iter([Ticket::new(origin.timeline(), last_use)]);
-            PendingFree::start(memory, origin, None, users, Vec::new());
+            PendingFree::start(memory, origin, None, users);
         }
     }
 }

@@ -9,9 +9,9 @@ use std::panic::Location;
 use bytemuck::Pod;
 use cuda_driver::DevicePtr;
 
-use super::observer::observe;
-use super::{Allocation, MemoryResource, Request, View, ViewMut};
+use super::{Allocation, MemoryResource, View, ViewMut};
 use crate::base::{Error, MemoryKind, Result};
+use crate::ext::record::{Request, observe};
 use crate::fit::ALIGNMENT;
 use crate::runtime::{HeapSlot, Stream};
 

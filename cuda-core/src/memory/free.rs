@@ -1,13 +1,13 @@
 //! Giving memory back, after the work that uses it.
 
-use std::any::Any;
 use std::sync::Arc;
 
 use cuda_driver::DevicePtr;
 
-use super::Devices;
+use super::{Devices, Whole};
+use crate::alloc::PoolState;
 use crate::base::{Epoch, Result, close};
-use crate::context::{Progress, Teardown, Ticket, Tickets};
+use crate::context::{Entered, Progress, Teardown, Ticket, Tickets, first_pending};
 use crate::runtime::{Block, Stream};
 
 /// What must come before an [`Owner`] gets its memory back.
@@ -22,10 +22,18 @@ pub(crate) enum FreeWhen {
 }
 
 /// Where an allocation's memory goes back to. If the order is in doubt, it is leaked instead.
-pub(crate) trait Owner: Any + Send + Sync {
+pub(crate) trait Owner: Send + Sync + 'static {
     fn free_when(&self) -> FreeWhen;
 
     fn free(self: Arc<Self>, freed: Freed<'_>) -> Result<()>;
+
+    /// For an arena block, which has a listener in place of an owner.
+    fn note_block_freed(self: Arc<Self>, _bytes: usize) {}
+
+    /// See [`Teardown::may_wait_for_device`].
+    fn may_wait_for_device(&self) -> bool {
+        self.free_when() == FreeWhen::Idle
+    }
 
     /// Where the host reaches the host-visible allocation at `address`.
     fn host_address(&self, address: DevicePtr) -> DevicePtr {
@@ -41,6 +49,15 @@ pub(crate) trait Owner: Any + Send + Sync {
     /// sees them. False if whoever has the memory next could not be told so.
     fn admit_discard(&self) -> bool {
         true
+    }
+
+    #[cfg_attr(not(target_os = "linux"), expect(dead_code, reason = "only sharing asks"))]
+    fn into_pool(self: Arc<Self>) -> Option<Arc<PoolState>> {
+        None
+    }
+
+    fn into_whole(self: Arc<Self>) -> Option<Arc<Whole>> {
+        None
     }
 }
 
@@ -73,6 +90,16 @@ impl<'a> Freed<'a> {
     pub(crate) fn ticket(self) -> Option<Ticket> {
         self.ticket
     }
+
+    pub(super) fn give_to(self, owner: Arc<dyn Owner>) -> Result<()> {
+        if owner.free_when() != FreeWhen::Idle {
+            return owner.free(self);
+        }
+        // Such an owner frees by dropping the driver's handles.
+        let (gpu, mut outcome) = (self.stream.gpu(), Ok(()));
+        let free = OnDrop(Some(|| outcome = owner.free(self)));
+        gpu.enter_and_call(|_| close(gpu.driver().clone(), free)).and(outcome)
+    }
 }
 
 /// An allocation without its ordering state.
@@ -81,7 +108,7 @@ pub(crate) struct Memory {
     pub(super) bytes: usize,
     /// Of the origin's heaps.
     pub(super) block: Option<Block>,
-    /// Beside a block, it only hears of the free.
+    /// For an arena block, only a free callback.
     pub(super) owner: Option<Arc<dyn Owner>>,
 }
 
@@ -90,17 +117,22 @@ impl Memory {
     #[inline(always)]
     pub(super) fn free_untracked(self, origin: Stream, last_use: Epoch) {
         let Self { address, bytes, block, owner } = self;
-        match owner {
-            // A pool's free, where the stream's own order is enough.
-            Some(owner) if origin.is_owned() && owner.free_when() == FreeWhen::StreamOrdered => {
-                let freed = Freed { stream: &origin, address, bytes, ticket: None };
-                origin.gpu().report(owner.free(freed));
-                match block {
-                    Some(block) => origin.free_block(block, last_use),
-                    None => origin.give_spare(),
+        match (block, owner) {
+            (Some(block), listener) => {
+                origin.free_block(block, last_use);
+                if let Some(listener) = listener {
+                    listener.note_block_freed(bytes);
                 }
             }
-            owner => {
+            // A pool's free, where the stream's own order is enough.
+            (None, Some(owner))
+                if origin.is_owned() && owner.free_when() == FreeWhen::StreamOrdered =>
+            {
+                let freed = Freed { stream: &origin, address, bytes, ticket: None };
+                origin.gpu().report(owner.free(freed));
+                origin.give_spare();
+            }
+            (block, owner) => {
                 let is_busy = !origin.timeline().is_known_finished(last_use);
                 let users = is_busy.then(|| Ticket::new(origin.timeline(), last_use));
                 Self { address, bytes, block, owner }.free_and_report(
@@ -112,17 +144,9 @@ impl Memory {
         }
     }
 
-    /// Frees it after `users`, and says whether it could. `home` is the origin unless it is given.
-    pub(super) fn free_and_report(
-        self,
-        origin: Stream,
-        home: Option<&Stream>,
-        users: &[Ticket],
-    ) -> bool {
-        let outcome = self.free(&origin, home.unwrap_or(&origin), users);
-        let is_freed = outcome.is_ok();
-        origin.gpu().report(outcome);
-        is_freed
+    /// Frees it after `users`. `home` is the origin unless it is given.
+    pub(super) fn free_and_report(self, origin: Stream, home: Option<&Stream>, users: &[Ticket]) {
+        origin.gpu().report(self.free(&origin, home.unwrap_or(&origin), users));
     }
 
     fn free(self, origin: &Stream, home: &Stream, users: &[Ticket]) -> Result<()> {
@@ -138,33 +162,29 @@ impl Memory {
                 Ok(busy_until) => origin.for_buffer().free_block(block, busy_until),
                 Err(error) => return leak(owner, error),
             }
-            let freed = Freed { stream: origin, address, bytes, ticket: None };
-            return owner.map_or(Ok(()), |owner| owner.free(freed));
+            if let Some(listener) = owner {
+                listener.note_block_freed(bytes);
+            }
+            return Ok(());
         }
         let Some(owner) = owner else { return Ok(()) };
-        let when = owner.free_when();
-        let ready = match (when, users) {
+        let ready = match (owner.free_when(), users) {
             (FreeWhen::StreamOrdered, _) if home.capture().is_some() => Ok(None),
             (FreeWhen::StreamOrdered, _) => {
                 home.queue().check_runs().and_then(|()| follow(home, users)).map(|_| None)
             }
-            (FreeWhen::Idle, _) => users.iter().try_for_each(Ticket::wait).map(|()| None),
+            (FreeWhen::Idle, _) => home.gpu().enter().and_then(|entered| {
+                users.iter().try_for_each(|user| user.wait(&entered)).map(|()| None)
+            }),
             (FreeWhen::AtOnce, [] | [_]) => Ok(users.first().cloned()),
             (FreeWhen::AtOnce, _) => {
                 follow(home, users).map(|epoch| Some(Ticket::new(home.timeline(), epoch)))
             }
         };
-        let freed = match ready {
-            Ok(ticket) => Freed { stream: home, address, bytes, ticket },
-            Err(error) => return leak(Some(owner), error),
-        };
-        if when != FreeWhen::Idle {
-            return owner.free(freed);
+        match ready {
+            Ok(ticket) => Freed { stream: home, address, bytes, ticket }.give_to(owner),
+            Err(error) => leak(Some(owner), error),
         }
-        // Such an owner frees by dropping the driver's handles.
-        let (gpu, mut outcome) = (home.gpu(), Ok(()));
-        let free = OnDrop(Some(|| outcome = owner.free(freed)));
-        gpu.with_relaxed_capture(|| close(gpu.driver().clone(), free)).and(outcome)
     }
 }
 
@@ -193,40 +213,38 @@ pub(super) struct PendingFree {
     memory: Option<(Memory, Stream)>,
     home: Option<Stream>,
     users: Tickets,
-    guards: Vec<Box<dyn Send + Sync>>,
 }
 
 impl PendingFree {
-    pub(super) fn start(
-        memory: Memory,
-        origin: Stream,
-        home: Option<Stream>,
-        users: Tickets,
-        guards: Vec<Box<dyn Send + Sync>>,
-    ) {
+    pub(super) fn start(memory: Memory, origin: Stream, home: Option<Stream>, users: Tickets) {
         let shared = origin.gpu().shared().clone();
-        shared.tear_down(Self { memory: Some((memory, origin)), home, users, guards });
+        shared.tear_down(Self { memory: Some((memory, origin)), home, users });
         // What a callback dropped may be all that keeps the streams now.
         shared.run_deferred();
+    }
+
+    fn owner(&self) -> Option<&Arc<dyn Owner>> {
+        self.memory.as_ref()?.0.owner.as_ref()
     }
 }
 
 impl Teardown for PendingFree {
     const DISTURBS_CAPTURES: bool = false;
 
-    fn would_wait(&self) -> bool {
-        let owner = self.memory.as_ref().and_then(|(memory, _)| memory.owner.as_ref());
-        owner.is_some_and(|owner| owner.free_when() == FreeWhen::Idle)
-            && self.users.iter().any(Ticket::is_pending)
+    fn pending_work(&self, entered: &Entered) -> Option<Ticket> {
+        let waits = self.owner()?.free_when() == FreeWhen::Idle;
+        first_pending(entered, self.users.iter().filter(|_| waits).cloned())
+    }
+
+    fn may_wait_for_device(&self) -> bool {
+        self.owner().is_some_and(|owner| owner.may_wait_for_device())
     }
 }
 
 impl Drop for PendingFree {
     fn drop(&mut self) {
-        let Some((memory, origin)) = self.memory.take() else { return };
-        if !memory.free_and_report(origin, self.home.as_ref(), &self.users) {
-            // A guard may own the memory, or account for it.
-            std::mem::forget(std::mem::take(&mut self.guards));
+        if let Some((memory, origin)) = self.memory.take() {
+            memory.free_and_report(origin, self.home.as_ref(), &self.users);
         }
     }
 }

@@ -6,7 +6,7 @@ mod devices;
 mod free;
 mod frozen;
 mod host;
-mod observer;
+mod listener;
 mod order;
 mod owners;
 mod resource;
@@ -20,12 +20,13 @@ pub(crate) use buffer::{byte_size, element_methods};
 pub(crate) use devices::Devices;
 pub(crate) use free::{FreeWhen, Freed, Owner};
 pub use frozen::Frozen;
-pub(crate) use observer::{AllocationObserver, Liveness, Observer, Request};
+pub(crate) use listener::FreeListener;
 pub(crate) use order::{
-    Access, Bar, Captured, Holdings, Loan, OpenBody, Replays, Resource, Runs, Token, Use, UseLog,
-    note_discard,
+    Access, Bar, Board, Captured, Holdings, Liveness, Loan, OpenBody, Replays, Resource, Runs,
+    Token, Use, UseLog, note_discard,
 };
 pub(crate) use order::{Engine, PeerUse};
 pub(crate) use owners::Leases;
 pub use resource::MemoryResource;
+pub(crate) use split::Whole;
 pub use view::{View, ViewMut};

@@ -103,7 +103,7 @@ impl Allocation {
     pub(crate) fn of_pinned_memory(stream: &Stream, memory: PinnedMemory) -> Result<Self> {
         // The two addresses differ if the memory is write-combined.
         let (host, bytes) = (memory.address(), memory.size());
-        let address = stream.gpu().context().device_address_of(host)?;
+        let address = memory.context().device_address_of(host)?;
         let extent = Extent { address, bytes, kind: MemoryKind::Pinned };
         // SAFETY: the handle owns exactly this memory, which the device maps by whole pages.
         Ok(unsafe { Self::holding(stream.outside(), extent, host, Readiness::Idle, memory) })

@@ -10,7 +10,7 @@ use super::{Allocation, Buffer, Devices, Extent, FreeWhen, Freed, Owner, Readine
 use crate::base::{Error, Rejected, Result};
 
 /// Memory that has been split. It is freed with its last part, after the work on all of them.
-struct Whole(Allocation);
+pub(crate) struct Whole(Allocation);
 
 impl Owner for Whole {
     fn free_when(&self) -> FreeWhen {
@@ -20,6 +20,14 @@ impl Owner for Whole {
     fn free(self: Arc<Self>, freed: Freed<'_>) -> Result<()> {
         freed.ticket().inspect(|work| self.0.resource().note_use_of_part(work));
         Ok(())
+    }
+
+    fn may_wait_for_device(&self) -> bool {
+        self.0.owner().is_some_and(|owner| owner.may_wait_for_device())
+    }
+
+    fn into_whole(self: Arc<Self>) -> Option<Arc<Self>> {
+        Some(self)
     }
 
     fn devices(&self) -> Option<Devices> {
@@ -86,11 +94,9 @@ impl<T: Pod> Buffer<T> {
         let (home, kind, start) =
             (allocation.resource().home(), allocation.kind(), allocation.start());
         // Parts of a part go back to the first whole, so that no chain of owners grows.
-        let (whole, part) = match allocation.owner::<Whole>() {
-            Some(whole) if !allocation.resource().tracker().has_guards() => {
-                (whole, Some(allocation))
-            }
-            _ => (Arc::new(Whole(allocation)), None),
+        let (whole, part) = match allocation.owner().and_then(Owner::into_whole) {
+            Some(whole) => (whole, Some(allocation)),
+            None => (Arc::new(Whole(allocation)), None),
         };
         let mut offset = 0;
         let cut = |len: usize| {

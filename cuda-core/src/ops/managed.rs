@@ -29,7 +29,7 @@ impl<T: Pod> View<'_, T> {
             };
             require_migration(gpu, named, "advice")?;
             // SAFETY: the view borrows this managed memory.
-            unsafe { gpu.context().advise(self.start(), self.byte_len(), advice)? };
+            unsafe { gpu.context(&gpu.enter()?).advise(self.start(), self.byte_len(), advice)? };
         }
         Ok(())
     }
@@ -45,7 +45,7 @@ impl<T: Pod> View<'_, T> {
         }
         let gpu = self.allocation().origin().gpu();
         require_migration(gpu, None, "advice")?;
-        gpu.with_relaxed_capture(|| gpu.context().advice(self.start(), self.byte_len()))
+        gpu.enter_and_call(|context| context.advice(self.start(), self.byte_len()))
     }
 }
 
@@ -163,7 +163,7 @@ fn require_managed(kind: MemoryKind, what: &str) -> Result<()> {
 
 /// The driver's own answer would be that there is no such device.
 fn require_migration(gpu: &Gpu, named: Option<Location>, what: &str) -> Result<()> {
-    let own = gpu.context().device();
+    let own = gpu.device();
     let other = match named {
         Some(Location::Device(id)) if id != own.id() => Some(gpu.driver().device(id.ordinal())?),
         _ => None,

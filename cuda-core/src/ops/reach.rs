@@ -6,8 +6,8 @@
 
 use cuda_driver::{Access, DeviceId};
 
+use crate::base::RwGuard;
 use crate::base::{Error, MemoryKind, Result};
-use crate::context::GrantsHeld;
 pub(crate) use crate::memory::Engine;
 use crate::memory::{Allocation, PeerUse, Use};
 use crate::runtime::{Device, Stream};
@@ -18,7 +18,7 @@ pub(crate) type Operand<'a> = (&'a Allocation, Use);
 /// How an operation gets to its memory.
 pub(crate) enum Route<'a> {
     /// Keep this until the operation is queued.
-    Direct(Option<GrantsHeld<'a>>),
+    Direct(Option<RwGuard<'a>>),
     /// This is the first operand that the device does not reach.
     Blocked(Operand<'a>),
 }
@@ -83,7 +83,7 @@ impl Stream {
     unsafe fn is_granted(&self, peer_use: PeerUse) -> Result<bool> {
         let (gpu, PeerUse { address, engine, usage, .. }) = (self.gpu(), peer_use);
         // SAFETY: passed on to the caller.
-        let reach = gpu.with_relaxed_capture(|| unsafe { gpu.context().reach(address) })?;
+        let reach = gpu.enter_and_call(|context| unsafe { context.reach(address) })?;
         let granted = reach.map(|it| if engine == Engine::Copy { it.copies } else { it.kernels });
         Ok(granted.is_none_or(|granted| granted >= access_for(usage)))
     }

@@ -1,34 +1,38 @@
 //! The streams of one capture.
 
-use std::any::Any;
 use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use cuda_driver::StreamPriority;
 use rustc_hash::FxHashMap;
 
 use super::Stream;
 use super::captured_events::CapturedEvents;
-use crate::base::{Backoff, Error, ErrorKind, Mutex, Rank, Result, Slot, ThreadKey};
-use crate::context::{CaptureFlag, Gate, Pass, Role};
+use crate::alloc::Temporaries;
+use crate::base::{Error, ErrorKind, FairRwLock, Mutex, Rank, Result, RwGuard};
+use crate::context::{CaptureFlag, Role};
+use crate::graph::Nodes;
+use crate::memory::Captured;
 use crate::ops::CapturedFlags;
 
 /// What a graph keeps alive without ordering it, such as a module. It is by address.
-pub(crate) type Kept = FxHashMap<usize, Arc<dyn Any + Send + Sync>>;
+pub(crate) type Kept = FxHashMap<usize, Arc<dyn Send + Sync>>;
 
 /// Shared by the streams of one capture. They may outlive it, and then refuse all work.
 pub(crate) struct Capture {
     /// An ordinary stream, for what must happen at once rather than at each replay.
     outside: Stream,
-    /// Keeps the capture from ending in the middle of another thread's operation. That would then
-    /// really run, with none of its buffers ordered.
-    gate: Arc<Gate>,
+    /// An operation shares it, so that the capture does not end meanwhile. The operation would then
+    /// really run, with none of its buffers ordered. An edit of the driver's graph is exclusive.
+    operations: FairRwLock,
+    /// That lock orders it.
+    is_sealed: AtomicBool,
     /// A body shares its parent's, so its temporaries stay the graph's until that is complete.
     flag: Arc<CaptureFlag>,
     /// Set if this is the body of a conditional node.
     parent: Option<Arc<Capture>>,
-    /// The thread that is editing the driver's graph, which no other may touch meanwhile.
-    editor: Mutex<Option<ThreadKey>>,
     /// Its first node of a kind that no body may hold.
     outer_node: OnceLock<&'static str>,
     forks: Mutex<Vec<Stream>>,
@@ -36,20 +40,11 @@ pub(crate) struct Capture {
     pub(crate) events: CapturedEvents,
     pub(crate) flags: CapturedFlags,
     /// What its operations have used.
-    pub(crate) used: Slot,
+    pub(crate) used: Captured,
     /// Where its temporaries come from.
-    pub(crate) temporaries: Slot,
+    pub(crate) temporaries: Mutex<Option<Temporaries>>,
     /// The nodes that are more than captured work.
-    pub(crate) nodes: Slot,
-}
-
-/// Holds other threads' operations on a capture back.
-pub(crate) struct Editing<'a>(&'a Capture, #[expect(dead_code, reason = "it is only held")] Pass);
-
-impl Drop for Editing<'_> {
-    fn drop(&mut self) {
-        *self.0.editor.lock() = None;
-    }
+    pub(crate) nodes: Mutex<Nodes>,
 }
 
 impl Capture {
@@ -67,18 +62,18 @@ impl Capture {
     fn within(parent: Option<&Arc<Self>>, outside: Stream) -> Arc<Self> {
         Arc::new(Self {
             outside,
-            gate: Arc::default(),
+            operations: FairRwLock::default(),
+            is_sealed: AtomicBool::new(false),
             flag: parent.map_or_else(CaptureFlag::recording, |parent| parent.flag.clone()),
             parent: parent.cloned(),
-            editor: Mutex::new(Rank::Capture, None),
             outer_node: OnceLock::new(),
-            nodes: Slot::default(),
+            nodes: Mutex::new(Rank::Capture, Nodes::default()),
             forks: Mutex::new(Rank::Capture, Vec::new()),
             kept: Mutex::new(Rank::Capture, Kept::default()),
             events: CapturedEvents::default(),
             flags: CapturedFlags::default(),
-            used: Slot::default(),
-            temporaries: Slot::default(),
+            used: Captured::default(),
+            temporaries: Mutex::new(Rank::Capture, None),
         })
     }
 
@@ -110,7 +105,7 @@ impl Capture {
     }
 
     /// Keeps something for as long as the graph exists.
-    pub(crate) fn keep<K: Any + Send + Sync>(&self, kept: &Arc<K>) {
+    pub(crate) fn keep<K: Send + Sync + 'static>(&self, kept: &Arc<K>) {
         self.kept.lock().entry(Arc::as_ptr(kept).addr()).or_insert_with(|| kept.clone());
     }
 
@@ -130,38 +125,33 @@ impl Capture {
         self.flag.has_ended()
     }
 
-    /// Keeps the capture open while one operation is recorded.
-    pub(crate) fn enter(&self) -> Result<Pass> {
-        let ended =
-            || Error::of(ErrorKind::Capture, "the stream belongs to a capture that has ended");
-        let mut backoff = Backoff::default();
-        loop {
-            let pass = self.gate.enter(self.outside.timeline()).ok_or_else(ended)?;
-            if self.editor.lock().is_none_or(|editor| editor == ThreadKey::current()) {
-                return Ok(pass);
-            }
-            drop(pass);
-            backoff.pause();
+    fn check_is_open(&self) -> Result<()> {
+        if self.is_sealed.load(Ordering::Relaxed) {
+            return Err(Error::of(
+                ErrorKind::Capture,
+                "the stream belongs to a capture that has ended",
+            ));
         }
+        Ok(())
+    }
+
+    /// Keeps the capture open while one operation is recorded.
+    pub(crate) fn enter(&self) -> Result<RwGuard<'_>> {
+        let guard = self.operations.shared();
+        self.check_is_open().map(|()| guard)
     }
 
     /// Waits until no other thread is in an operation, and holds new ones back.
-    pub(crate) fn edit(&self) -> Result<Editing<'_>> {
+    pub(crate) fn edit(&self) -> Result<RwGuard<'_>> {
+        self.outside.driver().check_thread()?;
         // Two such threads would wait for each other.
-        if self.gate.is_entered_by_this_thread() {
+        if self.operations.is_held_by_this_thread() {
             let problem = "this node cannot be added from inside another operation of the capture, such as `Blas::on`";
             return Err(Error::of(ErrorKind::Capture, problem));
         }
-        let mut backoff = Backoff::default();
-        loop {
-            let (pass, mut editor) = (self.begin_operation()?, self.editor.lock());
-            if !self.gate.is_entered_by_another_thread() {
-                *editor = Some(ThreadKey::current());
-                return Ok(Editing(self, pass));
-            }
-            drop((editor, pass));
-            backoff.pause();
-        }
+        self.check_not_around_closure()?;
+        let guard = self.operations.exclusive();
+        self.check_is_open().map(|()| guard)
     }
 
     pub(crate) fn new_stream(self: &Arc<Self>) -> Result<Stream> {
@@ -180,7 +170,8 @@ impl Capture {
 
     /// Refuses further operations, waits for those in progress, and returns the branches.
     pub(crate) fn seal(&self) -> Vec<Stream> {
-        self.gate.seal();
+        self.is_sealed.store(true, Ordering::Relaxed);
+        self.operations.wait_for_holders(Duration::MAX);
         std::mem::take(&mut self.forks.lock())
     }
 

@@ -4,8 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
 use super::{Capture, Stream};
-use crate::base::{Error, ErrorKind, Result, is_in_hook};
-use crate::context::Pass;
+use crate::base::{Error, ErrorKind, Result, RwGuard, is_in_hook};
 
 thread_local! {
     /// Whether `INNERMOST` is set. It is cheaper to read, since it has no destructor.
@@ -37,7 +36,13 @@ impl Capture {
     }
 
     /// Like [`Capture::enter`], for what the user asks for.
-    pub(crate) fn begin_operation(&self) -> Result<Pass> {
+    pub(crate) fn begin_operation(&self) -> Result<RwGuard<'_>> {
+        self.outside().driver().check_thread()?;
+        self.check_not_around_closure()?;
+        self.enter()
+    }
+
+    pub(super) fn check_not_around_closure(&self) -> Result<()> {
         let is_around = |inner: &Arc<Self>| inner.ancestors().any(|it| std::ptr::eq(&**it, self));
         if IS_IN_CLOSURE.get() && INNERMOST.with_borrow(|it| it.as_ref().is_some_and(is_around)) {
             return Err(Error::of(
@@ -45,7 +50,7 @@ impl Capture {
                 "inside the body of a conditional node, use the stream that its closure is given",
             ));
         }
-        self.enter()
+        Ok(())
     }
 }
 

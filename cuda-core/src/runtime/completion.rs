@@ -102,7 +102,7 @@ impl Future for Completion {
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         let waker = context.waker().clone();
-        let mut progress = self.progress.enter(self.stream.driver())?;
+        let mut progress = self.progress.lock_unless_forked(self.stream.driver())?;
         match progress.outcome.clone() {
             Some(outcome) => {
                 drop(progress);

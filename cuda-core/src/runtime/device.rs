@@ -1,13 +1,15 @@
 use std::fmt;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use cuda_driver::{
-    ComputeCapability, Context, DeviceAttribute, DeviceId, Driver, Location, MemoryInfo, Uuid,
+    ComputeCapability, Context, DeviceAttribute, DeviceId, Driver, Function, Location, MemoryInfo,
+    Uuid,
 };
 
+use crate::alloc::{ArenaHandle, DefaultResource};
 use crate::backing::Staging;
-use crate::base::{Error, ErrorKind, Mutex, Rank, Result, Slot};
-use crate::context::{DriverState, Gpu, HostLink, WeakGpu};
+use crate::base::{Error, ErrorKind, Mutex, Rank, Result};
+use crate::context::{DriverState, Gpu, Guarded, HostLink, WeakGpu};
 
 /// An open GPU, in its primary context. Clones are cheap, and equal.
 ///
@@ -21,11 +23,19 @@ use crate::context::{DriverState, Gpu, HostLink, WeakGpu};
 pub struct Device(Arc<OpenDevice>);
 
 struct OpenDevice {
-    default_resource: Slot,
-    graph_heap: Slot,
-    condition_setter: Slot,
+    made_at_first_use: MadeAtFirstUse,
     staging: Arc<Staging>,
     gpu: Gpu,
+}
+
+#[derive(Default)]
+pub(crate) struct MadeAtFirstUse {
+    /// On some devices it is a pool, which opening a device must not make.
+    pub(crate) default_resource: OnceLock<DefaultResource>,
+    /// The arena of graphs' temporaries.
+    pub(crate) graph_heap: OnceLock<ArenaHandle>,
+    /// The kernel that steers conditional nodes.
+    pub(crate) condition_setter: OnceLock<Guarded<Function>>,
 }
 
 static_assertions::assert_impl_all!(Device: Send, Sync);
@@ -77,9 +87,8 @@ impl Device {
         });
         let staging = Arc::new(Staging::new(&gpu));
         let (weak, shared) = (gpu.downgrade(), Arc::downgrade(gpu.shared()));
-        let (default_resource, graph_heap, condition_setter) = Default::default();
         let device =
-            Arc::new(OpenDevice { default_resource, graph_heap, condition_setter, staging, gpu });
+            Arc::new(OpenDevice { made_at_first_use: MadeAtFirstUse::default(), staging, gpu });
         open.retain(|known| known.identity != identity);
         open.push(Known { identity, device: Arc::downgrade(&device), gpu: weak, shared });
         drop(open);
@@ -129,7 +138,7 @@ impl Device {
 
     /// Free and total memory, across all processes. On an integrated GPU, the page cache counts as free.
     pub fn memory_info(&self) -> Result<MemoryInfo> {
-        self.gpu().memory_info()
+        self.gpu().memory_info(&self.gpu().enter()?)
     }
 
     /// Waits for all work on the device, other libraries' included.
@@ -138,7 +147,7 @@ impl Device {
     /// [`ErrorKind::Capture`] while a capture is open, which the wait would ruin.
     /// [`ErrorKind::Aborted`] once for each piece of work that was, unless a stream has reported it.
     pub fn synchronize(&self) -> Result<()> {
-        if self.gpu().synchronize()? {
+        if self.gpu().synchronize(&self.gpu().enter()?)? {
             return self.gpu().report_failures();
         }
         Err(Error::of(ErrorKind::Capture, "a device cannot be synchronised during a capture"))
@@ -153,7 +162,7 @@ impl Device {
     /// The context, for use with the layers below.
     #[inline]
     pub fn context(&self) -> &Context {
-        self.gpu().context()
+        self.gpu().raw_context()
     }
 
     #[inline]
@@ -165,20 +174,9 @@ impl Device {
         &self.0.staging
     }
 
-    /// Filled at first use, since on some devices the resource is a pool.
     #[inline]
-    pub(crate) fn default_resource_slot(&self) -> &Slot {
-        &self.0.default_resource
-    }
-
-    /// For the arena of graphs' temporaries.
-    pub(crate) fn graph_heap_slot(&self) -> &Slot {
-        &self.0.graph_heap
-    }
-
-    /// For the kernel that steers conditional nodes.
-    pub(crate) fn condition_setter_slot(&self) -> &Slot {
-        &self.0.condition_setter
+    pub(crate) fn made_at_first_use(&self) -> &MadeAtFirstUse {
+        &self.0.made_at_first_use
     }
 }
 

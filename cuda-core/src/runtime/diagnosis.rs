@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::Device;
 use crate::base::{AddressHolder, MemoryReport, OutOfMemory, Result};
-use crate::context::AddressSpace;
+use crate::context::{AddressSpace, Drops};
 
 impl Device {
     /// Who holds the device's memory: every arena, pool, page pool, virtual buffer, graph, cache
@@ -25,8 +25,11 @@ impl Device {
     /// ```
     pub fn memory_report(&self) -> Result<MemoryReport> {
         let gpu = self.gpu();
-        gpu.with_relaxed_capture(|| {
-            self.memory_info().map(|device| MemoryReport::new(device, gpu.memory_holders()))
+        let entered = &gpu.enter()?;
+        gpu.shared().settle(Drops::All);
+        gpu.call(entered, |_| {
+            gpu.memory_info(entered)
+                .map(|device| MemoryReport::new(device, gpu.memory_holders(entered)))
         })
     }
 
@@ -60,6 +63,6 @@ impl Device {
     /// # Ok::<(), cuda_core::Error>(())
     /// ```
     pub fn address_space(&self) -> Result<AddressSpace> {
-        self.gpu().address_space()
+        self.gpu().address_space(&self.gpu().enter()?)
     }
 }

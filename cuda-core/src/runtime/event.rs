@@ -99,7 +99,6 @@ impl Event {
         if *stream.device() != self.device {
             return Err(Error::invalid("an event is recorded on a stream of its own device"));
         }
-        stream.gpu().check_not_in_callback()?;
         let _operation = stream.begin()?;
         let epoch = stream.timeline().end_epoch();
         let linked = self.capture.clone().filter(|last| last.events.has(&self.raw));
@@ -132,7 +131,7 @@ impl Event {
     /// Whether the marked work has finished.
     pub fn is_finished(&self) -> Result<bool> {
         let event = self.runnable()?;
-        let is_finished = self.device.gpu().with_relaxed_capture(|| event.query())?;
+        let is_finished = self.device.gpu().enter_and_call(|_| event.query())?;
         if is_finished {
             self.note_finished()?;
         }
@@ -142,7 +141,7 @@ impl Event {
     /// Blocks until the marked work has finished.
     pub fn synchronize(&self) -> Result<()> {
         let event = self.runnable()?;
-        self.device.gpu().with_relaxed_capture(|| event.synchronize())?;
+        self.device.gpu().enter_and_call(|_| event.synchronize())?;
         self.note_finished()
     }
 
@@ -177,7 +176,7 @@ impl Event {
         }
         start.synchronize()?;
         self.synchronize()?;
-        self.device.gpu().with_relaxed_capture(|| self.raw.elapsed_since(&start.raw))
+        self.device.gpu().enter_and_call(|_| self.raw.elapsed_since(&start.raw))
     }
 
     /// Does what dropping does, and returns the error that dropping sends to the hook.
@@ -204,7 +203,6 @@ impl Stream {
 
     /// Makes later work wait for what `event` marks now. The host does not wait.
     pub fn wait_event(&self, event: &Event) -> Result<()> {
-        self.gpu().check_not_in_callback()?;
         let _operation = self.begin()?;
         let raw = match (self.capture(), &event.capture) {
             (None, _) => event.runnable()?,

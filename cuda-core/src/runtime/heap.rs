@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use super::StreamHeaps;
+use crate::alloc::Core;
 use crate::base::{Epoch, MIB};
-use crate::context::{Gate, Timeline};
+use crate::context::Timeline;
 use crate::fit::{Fit, NodeId, Placed};
 
 /// An arena's addresses come in two regions, so that a small block never pins a large chunk.
@@ -39,18 +39,6 @@ impl Region {
     }
 }
 
-/// The arena that lends a heap its memory. It is called with no lock held.
-pub(crate) trait HeapOwner: Send + Sync {
-    /// Stands before the arena's memory while that sleeps.
-    fn gate(&self) -> &Arc<Gate>;
-
-    /// A block has been freed in a heap that was [watched](Heap::is_watched).
-    fn note_free(self: Arc<Self>, heaps: &StreamHeaps);
-
-    /// The stream is being dropped, and so has no live blocks.
-    fn vacate(self: Arc<Self>, heaps: &StreamHeaps);
-}
-
 /// A block that was freed straight after it was handed out. It is left unmerged, since a request for
 /// the same size would only split it off again.
 #[derive(Clone, Copy)]
@@ -76,12 +64,14 @@ pub(crate) struct Heap {
     newest: Option<((NodeId, Region), u64)>,
     recent: Option<Recent>,
     fits: [Fit; 2],
+    /// While a miss has a region's blocks to search, the frees that are to be made in them.
+    detached: Option<(Region, Vec<(NodeId, Epoch)>)>,
     timeline: Arc<Timeline>,
-    pub(super) owner: Arc<dyn HeapOwner>,
+    pub(super) owner: Arc<Core>,
 }
 
 impl Heap {
-    pub(crate) fn new(owner: Arc<dyn HeapOwner>, timeline: &Arc<Timeline>) -> Self {
+    pub(crate) fn new(owner: Arc<Core>, timeline: &Arc<Timeline>) -> Self {
         Self {
             live: 0,
             peak: 0,
@@ -92,6 +82,7 @@ impl Heap {
             newest: None,
             recent: None,
             fits: Default::default(),
+            detached: None,
             timeline: timeline.clone(),
             owner,
         }
@@ -181,13 +172,37 @@ impl Heap {
         if self.recent.is_some() {
             self.merge_recent(finished);
         }
-        self.fits[region as usize].free(node, busy_until, finished);
+        self.free_in(region, node, busy_until, finished);
+    }
+
+    #[inline(always)]
+    fn free_in(&mut self, region: Region, node: NodeId, busy_until: Epoch, finished: Epoch) {
+        match &mut self.detached {
+            Some((detached, frees)) if *detached == region => frees.push((node, busy_until)),
+            _ => self.fits[region as usize].free(node, busy_until, finished),
+        }
+    }
+
+    /// Takes a region's blocks out. Until they are attached again, nothing there is a hit.
+    pub(super) fn detach(&mut self, region: Region) -> Fit {
+        let fit = std::mem::take(self.fit(region, self.timeline.finished()));
+        self.newest.take_if(|((_, newest), _)| *newest == region);
+        self.detached = Some((region, Vec::new()));
+        fit
+    }
+
+    pub(super) fn attach(&mut self, fit: Fit) {
+        let (region, frees) = self.detached.take().expect("a fit is attached once");
+        self.fits[region as usize] = fit;
+        for (node, busy_until) in frees {
+            self.merge(node, region, busy_until);
+        }
     }
 
     #[inline(never)]
     fn merge_recent(&mut self, finished: Epoch) {
         if let Some(Recent { placed, region, .. }) = self.recent.take() {
-            self.fits[region as usize].free(placed.node, placed.busy_until, finished);
+            self.free_in(region, placed.node, placed.busy_until, finished);
         }
     }
 }

@@ -7,7 +7,7 @@ use super::stream::StreamState;
 use super::{Heap, Region, Stream};
 use crate::base::{Epoch, Mutex, Rank};
 use crate::context::{Gate, SpareLock, Timeline};
-use crate::fit::{NodeId, Placed};
+use crate::fit::{Fit, NodeId, Placed};
 
 /// Where an arena's heap is among those of any stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -135,6 +135,18 @@ impl StreamHeaps {
 
     pub(crate) fn with<R>(&self, slot: HeapSlot, work: impl FnOnce(&mut Heap) -> R) -> Option<R> {
         self.lock().with(|table| table.get(slot).map(work))
+    }
+
+    /// For a long search, with the lock open, so that it holds up no free. Hold the arena's lock.
+    pub(crate) fn with_detached<R>(
+        &self,
+        slot: HeapSlot,
+        region: Region,
+        search: impl FnOnce(&mut Fit) -> R,
+    ) -> Option<R> {
+        let mut fit = self.with(slot, |heap| heap.detach(region))?;
+        let found = search(&mut fit);
+        self.with(slot, |heap| heap.attach(fit)).map(|()| found)
     }
 
     pub(crate) fn insert(&self, slot: HeapSlot, heap: Heap) {

@@ -9,7 +9,7 @@ use crate::context::Need;
 impl Device {
     /// The limit's value now, in bytes.
     pub fn limit(&self, limit: Limit) -> Result<usize> {
-        self.gpu().with_relaxed_capture(|| self.context().limit(limit))
+        self.gpu().enter_and_call(|context| context.limit(limit))
     }
 
     /// Waits for the device, and sets a limit for every library in the process. Returns the value
@@ -33,7 +33,7 @@ impl Device {
             Limit::Stack => self.need_for_stacks(bytes),
             _ => Need { purpose: "the driver's heap or printf buffer", bytes },
         };
-        self.gpu().with_recovery(need, || self.context().set_limit(limit, bytes))?;
+        self.gpu().with_recovery(need, |context| context.set_limit(limit, bytes))?;
         self.limit(limit)
     }
 

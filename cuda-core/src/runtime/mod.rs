@@ -17,7 +17,7 @@ pub(crate) use capture::{Capture, Kept};
 pub use completion::Completion;
 pub use device::Device;
 pub use event::Event;
-pub(crate) use heap::{Heap, HeapOwner, Region};
+pub(crate) use heap::{Heap, Region};
 pub(crate) use heaps::{Block, HeapSlot, Hit, SlotLease, StreamHeaps};
 pub use partition::Partition;
 pub(crate) use stream::Operation;

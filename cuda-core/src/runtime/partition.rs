@@ -61,7 +61,7 @@ fn share_out(gpu: &Gpu, sm_counts: &[u32]) -> Result<(Arc<Split>, Vec<Part>)> {
     let Some((&last, others)) = sm_counts.split_last().filter(|_| !sm_counts.contains(&0)) else {
         return Err(Error::invalid("give a count of at least 1 multiprocessor for each partition"));
     };
-    let whole = gpu.context().device().multiprocessors()?.count();
+    let whole = gpu.device().multiprocessors()?.count();
     let finest = gpu.split(1, whole)?;
     let size = finest.groups.first().map_or(whole, SmGroup::count);
     let groups_for = |count: &u32| count.div_ceil(size) as usize;

@@ -8,10 +8,10 @@ use cuda_driver::{Driver, StreamPriority};
 
 use super::heaps::HeapTable;
 use super::{Capture, Device, StreamHeaps};
-use crate::base::{Error, ErrorKind, Result, close};
+use crate::base::{Error, ErrorKind, Result, RwGuard, close};
 use crate::context::{
-    Generation, Gpu, Green, InProgress, KeepsSpares, Pass, Progress, Queue, Role, SpareLock,
-    SparesOpen, StreamId, Timeline,
+    Generation, Gpu, Green, InProgress, KeepsSpares, Progress, Queue, Role, SpareLock, SparesOpen,
+    StreamId, Timeline,
 };
 
 /// A queue of GPU work. Clones are cheap, and equal.
@@ -83,10 +83,10 @@ impl Drop for Handles {
 pub(crate) enum Operation<'s> {
     /// A sleep will wait for it, through its stream.
     Counted(#[expect(dead_code, reason = "it is only held")] InProgress<'s>),
-    /// Memory that the stream has used is asleep, so it must pass the gates of its own.
+    /// It may block, or memory that the stream has used is asleep, so it takes passes for its own.
     Gated,
     /// It goes into a graph.
-    Recorded(&'s Arc<Capture>, Pass),
+    Recorded(&'s Arc<Capture>, #[expect(dead_code, reason = "it is only held")] RwGuard<'s>),
 }
 
 static_assertions::assert_impl_all!(Stream: Send, Sync);
@@ -208,7 +208,7 @@ impl Stream {
     /// Whether all queued work has finished.
     pub fn is_idle(&self) -> Result<bool> {
         let epoch = self.timeline().now();
-        let is_idle = self.queue().is_idle()?;
+        let is_idle = self.queue().is_idle(&self.gpu().enter()?)?;
         if is_idle {
             self.timeline().report_failure(epoch)?;
         }
@@ -222,7 +222,7 @@ impl Stream {
     /// that was dropped. Any other wait or read on the stream may be the one to report that.
     pub fn synchronize(&self) -> Result<()> {
         let epoch = self.timeline().now();
-        self.queue().synchronize()?;
+        self.queue().synchronize(&self.gpu().enter()?)?;
         self.gpu().shared().run_deferred();
         self.timeline().report_failure(epoch)
     }
@@ -245,9 +245,11 @@ impl Stream {
     ///
     /// In a capture, it is a parallel branch of the graph, and is joined at the end if need be.
     pub fn fork(&self) -> Result<Stream> {
-        if let Operation::Recorded(capture, _pass) = self.begin()? {
+        let operation = self.begin()?;
+        if let Operation::Recorded(capture, _) = &operation {
             return capture.fork(self);
         }
+        drop(operation);
         let branch =
             Self::create(self.device(), self.queue().green(), self.priority()?, Role::Owned, None)?;
         branch.wait(self)?;
@@ -278,10 +280,10 @@ impl Stream {
         })
     }
 
-    /// Fails if the stream cannot take work.
+    /// The way in for whatever queues work. It fails if the stream or the thread cannot.
     #[inline]
     pub(crate) fn begin(&self) -> Result<Operation<'_>> {
-        self.driver().check_process()?;
+        self.driver().check_thread()?;
         if let Some(capture) = self.capture() {
             return Ok(Operation::Recorded(capture, capture.begin_operation()?));
         }

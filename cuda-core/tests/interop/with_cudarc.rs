@@ -91,6 +91,24 @@ fn other_contexts_are_refused() -> Outcome {
     Ok(())
 }
 
+/// A second context on one device takes the path in cudarc that a second device does.
+#[test]
+fn a_copy_by_cudarc_to_another_context_is_refused() -> Outcome {
+    let both = both!();
+    let buffer = both.apart.upload(&[1u32; 4])?;
+    let private = CudaContext::new_non_primary(0, 0)?;
+    // SAFETY: the slice is empty, and is leaked rather than freed.
+    let mut theirs = unsafe { private.default_stream().upgrade_device_ptr::<u32>(0, 0) };
+    let copied = private.default_stream().memcpy_dtod(&both.shared.lend(buffer.slice(..0)?)?, &mut theirs);
+    theirs.leak();
+    drop(private);
+    both.context.bind_to_thread()?;
+    assert!(copied.is_err());
+    assert!(both.rig.take_drop_errors().concat().contains("use Stream::copy"));
+    assert_eq!(both.apart.download(&buffer)?, [1; 4]);
+    Ok(())
+}
+
 #[test]
 fn cudarc_works_on_a_stream_of_ours_and_we_on_its_default_stream() -> Outcome {
     let both = both!();

@@ -3,9 +3,10 @@
 use cuda_core::driver::{CaptureMode, Stream as RawStream, StreamFlags};
 use cuda_core::{
     Device, KIB, MIB, MemoryResource, PlainDevice, PlainManaged, PlainPinned, Result,
-    StreamPriority,
+    Stream, StreamPriority,
 };
 use cuda_test_utils::sim::Machine;
+use cuda_test_utils::{Fixture, stream};
 use rstest::rstest;
 
 use crate::support::*;
@@ -51,4 +52,11 @@ fn making_trimming_and_closing_a_pool_leave_it_intact() -> Result<()> {
         used.trim()?;
         used.close()
     })
+}
+
+#[rstest]
+fn allocating_from_a_pool_and_freeing_leave_it_intact(stream: Fixture<Stream>) -> Result<()> {
+    let pool = capped(stream.device(), MIB);
+    assert_works(&pool, &stream);
+    during_a_foreign_capture(stream.device(), || pool.alloc::<u8>(&stream, KIB)?.close())
 }

@@ -4,6 +4,7 @@
 mod callbacks;
 mod costs;
 mod hooks;
+mod late_drops;
 mod mixed;
 mod operations;
 mod overlap;
@@ -15,5 +16,6 @@ mod requests;
 mod serving;
 mod shared_capture;
 mod sleep;
+mod sleep_apart;
 mod support;
 mod waiting;

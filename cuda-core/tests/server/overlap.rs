@@ -26,6 +26,7 @@ struct Armed {
     calls_to_pass: usize,
     reached: Sender<()>,
     rival_ended: Receiver<()>,
+    longest_pause: Duration,
 }
 
 impl Breakpoint {
@@ -36,9 +37,9 @@ impl Breakpoint {
             }
             armed.calls_to_pass.checked_sub(1).map(|left| armed.calls_to_pass = left).is_none()
         });
-        if let Some(Armed { reached, rival_ended, .. }) = due {
+        if let Some(Armed { reached, rival_ended, longest_pause, .. }) = due {
             drop(reached);
-            _ = rival_ended.recv_timeout(LONGEST_PAUSE);
+            _ = rival_ended.recv_timeout(longest_pause);
         }
     }
 }
@@ -61,6 +62,7 @@ pub(crate) struct Overlap<'a> {
     pauses_first: bool,
     only: Option<&'static str>,
     call: usize,
+    longest_pause: Duration,
     was_reached: bool,
 }
 
@@ -86,7 +88,7 @@ impl Overlap<'_> {
         let ((reached, start), (running, rival_ended)) = (mpsc::channel(), mpsc::channel());
         let (thread, calls_to_pass) = (thread::current().id(), self.call);
         *self.breakpoint.0.lock().unwrap() =
-            Some(Armed { thread, only: self.only, calls_to_pass, reached, rival_ended });
+            Some(Armed { thread, only: self.only, calls_to_pass, reached, rival_ended, longest_pause: self.longest_pause });
         thread::scope(|scope| {
             let rival = scope.spawn(move || {
                 let _running = running;
@@ -104,12 +106,32 @@ impl Overlap<'_> {
 /// Runs `rival` while `paused` is in a call of `name`, having made `call` of those before.
 pub(crate) fn during<A, B: Send>(
     server: &Server,
+    call: (&'static str, usize),
+    paused: impl FnOnce() -> A,
+    rival: impl FnOnce() -> B + Send,
+) -> (A, B) {
+    during_at_most(LONGEST_PAUSE, server, call, paused, rival)
+}
+
+/// Like [`during`]. If `rival` waits for the paused operation, the server's watchdog ends the test.
+pub(crate) fn wholly_during<A, B: Send>(
+    server: &Server,
+    call: (&'static str, usize),
+    paused: impl FnOnce() -> A,
+    rival: impl FnOnce() -> B + Send,
+) -> (A, B) {
+    during_at_most(Duration::MAX, server, call, paused, rival)
+}
+
+fn during_at_most<A, B: Send>(
+    longest_pause: Duration,
+    server: &Server,
     (name, call): (&'static str, usize),
     paused: impl FnOnce() -> A,
     rival: impl FnOnce() -> B + Send,
 ) -> (A, B) {
     let (breakpoint, only) = (&server.breakpoint, Some(name));
-    let mut overlap = Overlap { breakpoint, pauses_first: true, only, call, was_reached: false };
+    let mut overlap = Overlap { breakpoint, pauses_first: true, only, call, longest_pause, was_reached: false };
     let outcomes = overlap.interrupt(paused, rival);
     assert!(overlap.was_reached, "there was no call {call} of {name}");
     outcomes
@@ -127,7 +149,7 @@ pub(crate) fn for_each_overlap(
             println!("pausing operation {} at its call {call}", if pauses_first { 1 } else { 2 });
             let breakpoint = &server.breakpoint;
             let mut overlap =
-                Overlap { breakpoint, pauses_first, only: None, call, was_reached: false };
+                Overlap { breakpoint, pauses_first, only: None, call, longest_pause: LONGEST_PAUSE, was_reached: false };
             scenario(&mut overlap)?;
             if !overlap.was_reached {
                 break;

@@ -17,7 +17,7 @@ mod torch;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use cuda_core::{ArenaStats, Error, ErrorKind, Result, SleepContents};
+pub use cuda_core::{MemoryStats, Error, ErrorKind, Result, SleepContents};
 use hook::Hook;
 
 /// Waits for each device, and gives all the hook's memory back to it. Addresses are kept.
@@ -42,7 +42,7 @@ pub fn trim() -> Result<usize> {
 }
 
 /// The figures of the device at `ordinal`, once the program has allocated on it.
-pub fn stats(ordinal: usize) -> Option<ArenaStats> {
+pub fn stats(ordinal: usize) -> Option<MemoryStats> {
     let heap = Hook::started()?.heaps().find(|heap| heap.ordinal() == ordinal)?;
     Some(heap.arena().stats())
 }

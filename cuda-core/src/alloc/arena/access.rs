@@ -8,6 +8,7 @@ use super::Arena;
 use super::state::{ArenaState, Core};
 use crate::backing::grant;
 use crate::base::{Error, Result};
+use crate::context::Entered;
 use crate::runtime::Device;
 
 impl Arena {
@@ -21,11 +22,14 @@ impl Arena {
     /// # Ok::<(), cuda_core::Error>(())
     /// ```
     pub fn grant_peers(&self) -> Result<Vec<DeviceId>> {
-        let peers = self.core().gpu.possible_peers(false)?;
+        let peers = self.gpu().possible_peers(false)?;
         if !peers.is_empty() {
-            self.core().require_chunks("peer access")?;
-            self.core()
-                .change_access(peers.iter().copied().map(Location::Device), Access::ReadWrite)?;
+            let arena = self.heaps_for("peer access")?;
+            arena.change_access(
+                &arena.gpu.enter()?,
+                peers.iter().copied().map(Location::Device),
+                Access::ReadWrite,
+            )?;
         }
         Ok(peers)
     }
@@ -40,22 +44,24 @@ impl ArenaState {
 
 impl Core {
     pub(super) fn set_access(&self, peer: &Device, access: Access) -> Result<()> {
-        self.require_chunks("peer access")?;
-        let own = self.gpu.context().device().id();
+        let entered = &self.gpu.enter()?;
+        let own = self.gpu.device().id();
         if peer.driver() != self.gpu.driver() || peer.id() == own {
             return Err(Error::invalid("a peer is another device of the arena's driver"));
         }
         peer.gpu().check_can_reach(own)?;
-        let change = || self.change_access([peer.location()], access);
-        if access < self.access(peer)? { peer.gpu().revoking(change) } else { change() }
+        let change = || self.change_access(entered, [peer.location()], access);
+        if access < self.access(peer)? { peer.gpu().revoking(entered, change) } else { change() }
     }
 
     fn change_access(
         &self,
+        _: &Entered,
         peers: impl IntoIterator<Item = Location>,
         access: Access,
     ) -> Result<()> {
-        let mut state = self.lock_when_still();
+        let _alone = self.mappings.exclusive();
+        let mut state = self.lock();
         let before = peers.into_iter().map(|peer| (peer, state.access_of(peer)));
         let before = Vec::from_iter(before.filter(|&(_, before)| before != access));
         let after = Vec::from_iter(before.iter().map(|&(peer, _)| (peer, access)));
@@ -76,7 +82,7 @@ impl Core {
     }
 
     pub(super) fn access(&self, peer: &Device) -> Result<Access> {
-        let (state, is_known) = (self.enter()?, peer.driver() == self.gpu.driver());
+        let (state, is_known) = (self.lock_unless_forked()?, peer.driver() == self.gpu.driver());
         Ok(if is_known { state.access_of(peer.location()) } else { Access::None })
     }
 }

@@ -3,63 +3,72 @@
 use std::num::NonZeroUsize;
 
 use super::miss::Miss;
-use super::state::Mode;
-use super::{Arena, pass_through};
+use super::{Arena, ArenaHandle, Backend};
 use crate::base::{Error, Result, Usage};
+use crate::context::Drops;
 use crate::memory::{Allocation, MemoryResource};
 use crate::runtime::{HeapSlot, Stream};
 
-impl Arena {
-    #[inline(always)]
-    pub(in crate::alloc) fn slot(&self) -> HeapSlot {
-        self.slot
+impl ArenaHandle {
+    /// Allocates on `stream` itself, even if it is capturing. This is not a forked child.
+    pub(crate) fn allocate_on(&self, stream: &Stream, bytes: NonZeroUsize) -> Result<Allocation> {
+        Allocation::from_hit(stream, self.slot, bytes).map_or_else(|| self.miss(stream, bytes), Ok)
     }
 
-    /// Allocates on `stream` itself, even if it is capturing. This is not a forked child.
+    fn miss(&self, stream: &Stream, bytes: NonZeroUsize) -> Result<Allocation> {
+        Ok(Allocation::from_heap(Miss::new(self, stream, bytes).serve()?, bytes))
+    }
+}
+
+impl Arena {
     #[inline(always)]
-    pub(in crate::alloc) fn allocate_on(
-        &self,
-        stream: &Stream,
-        bytes: NonZeroUsize,
-    ) -> Result<Allocation> {
-        match Allocation::from_hit(stream, self.slot, bytes) {
-            Some(allocation) => Ok(allocation),
-            None => self.miss(stream, bytes),
-        }
+    pub(crate) fn slot(&self) -> HeapSlot {
+        self.slot
     }
 
     #[cold]
     #[inline(never)]
-    fn miss(&self, stream: &Stream, bytes: NonZeroUsize) -> Result<Allocation> {
-        let core = self.core();
-        if *stream.gpu() != core.gpu {
+    fn allocate_slowly(&self, stream: &Stream, bytes: NonZeroUsize) -> Result<Allocation> {
+        if stream.gpu() != self.gpu() {
             return Err(Error::invalid("the stream is not on the arena's device"));
         }
-        if core.mode == Mode::PassThrough {
-            return pass_through::allocate(core, stream, bytes);
+        match &self.backend {
+            Backend::Heaps(arena) => arena.miss(stream, bytes),
+            Backend::PassThrough(resource) => resource.allocate(stream, bytes),
         }
-        let miss = Miss::new(core, stream, bytes.get(), Allocation::block_size(bytes));
-        Ok(Allocation::from_heap(miss.serve(self.handles.max_wait)?, bytes))
     }
 }
 
 impl MemoryResource for Arena {
     #[inline(always)]
     fn allocate(&self, stream: &Stream, bytes: NonZeroUsize) -> Result<Allocation> {
-        self.allocate_on(stream.for_allocation()?, bytes)
+        let stream = stream.for_allocation()?;
+        match Allocation::from_hit(stream, self.slot, bytes) {
+            Some(allocation) => Ok(allocation),
+            None => self.allocate_slowly(stream, bytes),
+        }
     }
 
-    /// Releases the idle chunks that streams have finished with, and the reservations that leaves
-    /// empty. It does not wait: synchronise first to get everything.
+    /// What it holds now. It asks no stream, so memory may count as awaiting a free that has run.
     fn usage(&self) -> Result<Usage> {
-        let core = self.core();
-        Ok(core.enter()?.usage(core.mode))
+        match &self.backend {
+            Backend::Heaps(arena) => arena.usage(),
+            Backend::PassThrough(resource) => {
+                self.gpu().shared().settle(Drops::All);
+                resource.usage()
+            }
+        }
     }
 
+    /// Releases the idle chunks that are no longer in use, and the reservations that leaves empty.
+    /// It does not wait: synchronise first to get everything.
     fn trim(&self) -> Result<usize> {
-        let core = self.core();
-        core.gpu.shared().run_deferred();
-        core.trim().map(|bytes| bytes as usize)
+        let entered = &self.gpu().enter()?;
+        self.gpu().shared().run_deferred();
+        match &self.backend {
+            Backend::Heaps(arena) => arena.trim(entered).map(|bytes| bytes as usize),
+            Backend::PassThrough(_) => Ok(0),
+        }
     }
 
     #[inline(always)]

@@ -3,15 +3,15 @@ use std::time::Duration;
 
 use cuda_driver::{DeviceAttribute, PhysicalProperties};
 
-use super::Arena;
 use super::cap::{SharedCap, check_size};
 use super::policy::Policy;
 use super::state::{Core, Mode};
+use super::{Arena, ArenaHandle, Backend, PassThrough};
 use crate::backing::Staging;
 use crate::base::{Error, ErrorKind, Result};
 use crate::context::{Gpu, Label};
 use crate::fit::ALIGNMENT;
-use crate::runtime::Device;
+use crate::runtime::{Device, HeapSlot};
 
 /// Turns on [`ArenaBuilder::pass_through`] for every device's default arena.
 const PASS_THROUGH_VARIABLE: &str = "FERRULE_PASS_THROUGH";
@@ -25,7 +25,7 @@ pub struct ArenaBuilder {
     cap: Option<usize>,
     chunk_size: Option<usize>,
     max_wait: Duration,
-    pub(super) mode: Mode,
+    is_pass_through: bool,
     label: Label,
 }
 
@@ -40,7 +40,7 @@ impl ArenaBuilder {
             cap: None,
             chunk_size: None,
             max_wait: Duration::MAX,
-            mode: Mode::Shared,
+            is_pass_through: false,
             label: None,
         }
     }
@@ -72,7 +72,7 @@ impl ArenaBuilder {
     /// This is slow, and a drop waits for the device. The cap and the statistics hold; sleep and
     /// peer access are refused. `FERRULE_PASS_THROUGH=1` does the same for the default arena.
     pub fn pass_through(self) -> Self {
-        Self { mode: Mode::PassThrough, ..self }
+        Self { is_pass_through: true, ..self }
     }
 
     /// What [`Device::memory_report`] and out-of-memory errors call it.
@@ -88,32 +88,40 @@ impl ArenaBuilder {
     /// - [`ErrorKind::NotSupported`]: the device has no virtual memory management.
     pub fn build(self) -> Result<Arena> {
         let cap = SharedCap::new(self.cap);
-        self.build_under(cap)
+        if !self.is_pass_through {
+            let arena = self.build_heaps(Mode::Shared, cap)?;
+            return Ok(Arena { slot: arena.slot, backend: Backend::Heaps(arena) });
+        }
+        self.check_sizes(1)?;
+        let resource = PassThrough::new(&self.gpu, cap, self.label)?;
+        Ok(Arena { slot: HeapSlot::NONE, backend: Backend::PassThrough(resource) })
     }
 
-    fn build_under(self, cap: Arc<SharedCap>) -> Result<Arena> {
+    pub(super) fn build_for_graphs(self, mode: Mode) -> Result<ArenaHandle> {
+        let cap = SharedCap::new(self.cap);
+        self.build_heaps(mode, cap)
+    }
+
+    fn build_heaps(self, mode: Mode, cap: Arc<SharedCap>) -> Result<ArenaHandle> {
         let granularity = self.granularity()?;
+        self.check_sizes(granularity)?;
+        let device_memory = self.gpu.device().total_memory()?;
+        let Self { chunk_size, max_wait, .. } = self;
+        let policy = Policy { granularity, cap, device_memory, chunk_size, max_wait };
+        Ok(ArenaHandle::new(Core::new(&self.staging, &self.gpu, policy, mode, self.label)))
+    }
+
+    fn check_sizes(&self, granularity: u64) -> Result<()> {
         for (option, bytes) in [("cap", self.cap), ("chunk size", self.chunk_size)] {
             if let Some(bytes) = bytes {
                 check_size(option, bytes, granularity)?;
             }
         }
-        let device_memory = self.gpu.context().device().total_memory()?;
-        let policy = Policy { granularity, cap, device_memory, chunk_size: self.chunk_size };
-        let core = Core::new(&self.staging, &self.gpu, policy, self.mode, self.label);
-        Ok(Arena::new(core, self.max_wait))
+        Ok(())
     }
 
     fn granularity(&self) -> Result<u64> {
-        if self.mode == Mode::PassThrough {
-            return Ok(1);
-        }
-        if !self
-            .gpu
-            .context()
-            .device()
-            .supports(DeviceAttribute::VirtualMemoryManagementSupported)?
-        {
+        if !self.gpu.device().supports(DeviceAttribute::VirtualMemoryManagementSupported)? {
             let message = "an arena needs virtual memory management, which this device lacks";
             return Err(Error::of(ErrorKind::NotSupported, message));
         }
@@ -132,15 +140,17 @@ impl Arena {
             _ => builder.build(),
         }
     }
+}
 
+impl ArenaHandle {
     /// For graphs' temporaries. It asks nothing of its streams while they capture.
     ///
     /// With no cap of its own, it is under that of the device's default arena.
     pub(crate) fn for_graphs(device: &Device, cap: Option<usize>) -> Result<Self> {
-        let builder = ArenaBuilder { cap, mode: Mode::Graphs, ..Self::builder(device) };
+        let builder = ArenaBuilder { cap, ..Arena::builder(device) };
         match cap {
-            Some(_) => builder.build(),
-            None => builder.build_under(device.arena()?.core().policy.cap.clone()),
+            Some(_) => builder.build_for_graphs(Mode::Graphs),
+            None => builder.build_heaps(Mode::Graphs, device.arena()?.shared_cap().clone()),
         }
     }
 }

@@ -4,10 +4,10 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use super::Arena;
 use super::state::{Core, Mode};
-use crate::base::{Cap, Error, ErrorKind, Mutex, Rank, Result};
-use crate::context::{Cache, push_weak, wait_for_all};
+use super::{Arena, Backend};
+use crate::base::{Cap, Error, ErrorKind, MemoryStats, Mutex, Rank, Result};
+use crate::context::{Cache, Entered, push_weak, wait_for_all};
 
 /// One limit on the memory of one or more arenas.
 #[derive(Debug)]
@@ -26,6 +26,7 @@ struct Books {
 /// One arena's part of what counts against its cap.
 pub(super) struct Reserved {
     own: usize,
+    peak: usize,
     cap: Arc<SharedCap>,
 }
 
@@ -63,7 +64,7 @@ impl SharedCap {
 
 impl Reserved {
     pub(super) fn new(cap: &Arc<SharedCap>) -> Self {
-        Self { own: 0, cap: cap.clone() }
+        Self { own: 0, peak: 0, cap: cap.clone() }
     }
 
     pub(super) fn limit(&self) -> Option<usize> {
@@ -72,6 +73,29 @@ impl Reserved {
 
     pub(super) fn used(&self) -> usize {
         self.own
+    }
+
+    pub(super) fn peak(&self) -> usize {
+        self.peak
+    }
+
+    /// Call once what was charged has been had, so that a failure leaves no mark.
+    pub(super) fn note_peak(&mut self) {
+        self.peak = self.peak.max(self.own);
+    }
+
+    pub(super) fn reset_peak(&mut self) {
+        self.peak = self.own;
+    }
+
+    /// The figures that it knows.
+    pub(super) fn stats(&self) -> MemoryStats {
+        MemoryStats {
+            reserved: self.own,
+            peak_reserved: self.peak,
+            cap: self.limit(),
+            ..MemoryStats::default()
+        }
     }
 
     /// What the other arenas under the cap hold. It is zero while there is no limit.
@@ -104,23 +128,28 @@ impl Reserved {
 impl Core {
     /// Has the other arenas under the cap release about `bytes`, and says whether they released any.
     /// If they have nothing idle, it waits up to `patience` for work that still uses freed memory.
-    pub(super) fn take_from_siblings(&self, bytes: u64, patience: Duration) -> Result<bool> {
+    pub(super) fn take_from_siblings(
+        &self,
+        entered: &Entered,
+        bytes: u64,
+        patience: Duration,
+    ) -> Result<bool> {
         if self.lock().reserved.used_by_others() == 0 {
             return Ok(false);
         }
         let arenas = self.policy.cap.arenas();
-        let live: usize = arenas.iter().map(|arena| arena.holding().usage.live).sum();
+        let live: usize = arenas.iter().map(|arena| arena.holding(entered).usage.live).sum();
         if bytes.saturating_add(live as u64) > self.policy.limit() {
             return Ok(false);
         }
         for sibling in arenas.iter().filter(|it| it.slot != self.slot) {
-            if sibling.trim_up_to(bytes)? > 0 {
+            if sibling.trim_up_to(entered, bytes)? > 0 {
                 return Ok(true);
             }
             // A graph's freed temporaries stay its own, so only a shared arena is worth a wait.
             if sibling.mode == Mode::Shared {
-                wait_for_all(sibling.work_on_freed_memory(), patience);
-                if sibling.trim_up_to(bytes)? > 0 {
+                wait_for_all(entered, sibling.work_on_freed_memory(), patience);
+                if sibling.trim_up_to(entered, bytes)? > 0 {
                     return Ok(true);
                 }
             }
@@ -130,6 +159,13 @@ impl Core {
 }
 
 impl Arena {
+    pub(super) fn shared_cap(&self) -> &Arc<SharedCap> {
+        match &self.backend {
+            Backend::Heaps(arena) => &arena.policy.cap,
+            Backend::PassThrough(resource) => &resource.cap,
+        }
+    }
+
     /// Sets, raises or lowers the cap. To get under it, idle memory is released, once the work that
     /// used it has finished.
     ///
@@ -149,17 +185,22 @@ impl Arena {
     /// - [`ErrorKind::InvalidArgument`]: `bytes` is less than one granule.
     /// - [`ErrorKind::InUse`]: buffers and graphs keep more than `bytes`.
     pub fn set_cap(&self, bytes: usize) -> Result<()> {
-        let (core, cap) = (self.core(), &self.core().policy.cap);
-        core.gpu.driver().check_process()?;
-        core.gpu.check_not_in_callback()?;
-        check_size("cap", bytes, core.policy.granularity)?;
+        let (entered, cap) = (&self.gpu().enter()?, self.shared_cap());
+        let (granularity, max_wait) = match &self.backend {
+            Backend::Heaps(arena) => (arena.policy.granularity, arena.policy.max_wait),
+            Backend::PassThrough(_) => (1, Duration::MAX),
+        };
+        check_size("cap", bytes, granularity)?;
         let mut outcome = cap.set_limit(bytes);
-        for patience in [Duration::ZERO, self.handles.max_wait] {
+        for patience in [Duration::ZERO, max_wait] {
             if outcome.is_err() {
-                core.gpu.shared().run_deferred();
+                self.gpu().shared().finish_drops(entered);
+                if !patience.is_zero() {
+                    self.gpu().shared().await_drops(entered, patience);
+                }
                 for arena in cap.arenas() {
-                    wait_for_all(arena.work_on_freed_memory(), patience);
-                    arena.trim()?;
+                    wait_for_all(entered, arena.work_on_freed_memory(), patience);
+                    arena.trim(entered)?;
                 }
                 outcome = cap.set_limit(bytes);
             }

@@ -4,10 +4,10 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::state::Mode;
-use super::{Arena, ArenaBuilder, ArenaStats};
-use crate::backing::SleepContents;
-use crate::base::{Result, Usage, close};
-use crate::memory::{MemoryResource, Token};
+use super::{Arena, ArenaBuilder, ArenaHandle};
+use crate::backing::Keep;
+use crate::base::{MemoryStats, Result, Usage, close};
+use crate::memory::Token;
 use crate::runtime::Device;
 #[cfg(doc)]
 use crate::{ErrorKind, GraphBuilder};
@@ -31,7 +31,7 @@ use crate::{ErrorKind, GraphBuilder};
 /// ```
 #[derive(Clone)]
 pub struct GraphPool {
-    arena: Arena,
+    arena: ArenaHandle,
     /// Every graph of the pool counts as writing it.
     token: Arc<Token>,
 }
@@ -61,10 +61,9 @@ impl GraphPoolBuilder {
     ///
     /// # Errors
     /// As [`ArenaBuilder::build`].
-    pub fn build(mut self) -> Result<GraphPool> {
-        self.arena.mode = Mode::GraphPool;
-        let arena = self.arena.build()?;
-        let token = Token::new(&self.device.new_stream()?, arena.core().gate.clone())?;
+    pub fn build(self) -> Result<GraphPool> {
+        let arena = self.arena.build_for_graphs(Mode::GraphPool)?;
+        let token = Token::new(&self.device.new_stream()?, arena.gate().clone())?;
         Ok(GraphPool { arena, token: Arc::new(token) })
     }
 }
@@ -76,7 +75,7 @@ impl GraphPool {
     }
 
     /// The figures now. `live` is what open captures hold, and `peak_live` the most that they have.
-    pub fn stats(&self) -> ArenaStats {
+    pub fn stats(&self) -> MemoryStats {
         self.arena.stats()
     }
 
@@ -87,7 +86,9 @@ impl GraphPool {
 
     /// Returns the memory to the device if the pool has no graph left, and says how many bytes.
     pub fn trim(&self) -> Result<usize> {
-        self.arena.trim()
+        let entered = &self.arena.gpu.enter()?;
+        self.arena.gpu.shared().run_deferred();
+        self.arena.trim(entered).map(|bytes| bytes as usize)
     }
 
     /// Waits for the replays of the pool's graphs, and gives its memory back to the device.
@@ -98,7 +99,7 @@ impl GraphPool {
     /// # Errors
     /// [`ErrorKind::Capture`] while an open capture is using the pool, which then stays awake.
     pub fn sleep(&self) -> Result<()> {
-        self.arena.sleep(SleepContents::Discard)
+        self.arena.sleep(Keep::Nothing)
     }
 
     /// Like [`Arena::wake`]. The graphs then replay as before.
@@ -108,15 +109,15 @@ impl GraphPool {
 
     /// Whether the pool is between [`GraphPool::sleep`] and [`GraphPool::wake`].
     pub fn is_asleep(&self) -> bool {
-        self.arena.is_asleep()
+        self.arena.sleep.is_asleep()
     }
 
     /// Drops this handle. If it is the last, returns the error that dropping sends to the hook.
     pub fn close(self) -> Result<()> {
-        close(self.arena.core().gpu.driver().clone(), self)
+        close(self.arena.gpu.driver().clone(), self)
     }
 
-    pub(crate) fn arena(&self) -> &Arena {
+    pub(crate) fn arena(&self) -> &ArenaHandle {
         &self.arena
     }
 

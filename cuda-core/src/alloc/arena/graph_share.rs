@@ -2,16 +2,16 @@
 
 use std::sync::Arc;
 
-use super::Arena;
+use super::ArenaHandle;
 use super::state::Mode;
 use crate::base::{MemoryHolder, Result};
-use crate::context::{Cache, Guarded, Label, Teardown};
+use crate::context::{Cache, Entered, Guarded, Label, Teardown};
 use crate::fit::{Span, length};
 use crate::runtime::{Region, Stream};
 
 /// Made before the capture, and dropped after the last replay has finished.
 pub(crate) struct GraphShare {
-    arena: Arena,
+    arena: ArenaHandle,
     /// What the temporaries that were dropped in the capture used. Each replay uses it again.
     kept: Vec<(Region, Span)>,
     label: Label,
@@ -20,33 +20,29 @@ pub(crate) struct GraphShare {
 
 /// The graph's line in the device's report.
 struct Listed {
-    arena: Arena,
+    arena: ArenaHandle,
     bytes: usize,
 }
 
 impl Cache for Listed {
-    fn holding(&self) -> MemoryHolder {
-        let bytes = if self.arena.is_asleep() { 0 } else { self.bytes };
+    fn holding(&self, _: &Entered) -> MemoryHolder {
+        let bytes = if self.arena.sleep.is_asleep() { 0 } else { self.bytes };
         MemoryHolder { is_nested: true, ..MemoryHolder::of_bytes("a graph", bytes) }
-    }
-
-    fn release_idle(self: Arc<Self>) -> Result<usize> {
-        Ok(0)
     }
 }
 
 impl Teardown for GraphShare {}
 
 impl GraphShare {
-    pub(crate) fn new(arena: &Arena, label: Label) -> Result<Guarded<Self>> {
-        let gpu = &arena.core().gpu;
-        arena.core().enter()?.graphs += 1;
+    pub(crate) fn new(arena: &ArenaHandle, label: Label) -> Result<Guarded<Self>> {
+        let gpu = &arena.gpu;
+        arena.lock_unless_forked()?.graphs += 1;
         Ok(gpu.guard(Self { arena: arena.clone(), kept: Vec::new(), label, listed: None }))
     }
 
     /// Takes over from the heaps of a capture that has ended, so that its streams can go.
     pub(crate) fn take_over<'a>(&mut self, streams: impl IntoIterator<Item = &'a Stream>) {
-        let core = self.arena.core();
+        let core = &self.arena;
         let (mut state, mut bytes) = (core.lock(), 0);
         for heaps in streams.into_iter().map(Stream::heaps) {
             let borrowed = heaps.with(core.slot, |heap| Region::ALL.map(|it| heap.borrowed(it)));
@@ -69,14 +65,14 @@ impl GraphShare {
 
 impl Drop for GraphShare {
     fn drop(&mut self) {
-        let core = self.arena.core();
+        let core = &self.arena;
         let mut state = core.lock();
         state.graphs -= 1;
         state.kept_by_graphs -= self.kept_bytes();
         self.kept.drain(..).for_each(|(region, span)| state.space(region).add_idle(span));
         drop(state);
         if core.mode == Mode::Graphs {
-            core.gpu.report(core.trim().map(drop));
+            core.trim_in_drop();
         }
     }
 }

@@ -1,15 +1,19 @@
 //! Mapping new memory for a miss. The addresses are claimed under the arena's lock, and mapped
 //! with it open.
 
+use std::time::Duration;
+
 use cuda_driver::Reservation;
 
 use super::lending::loan_size;
 use super::miss::Miss;
 use super::policy::Policy;
+use super::reclaim::Unmapping;
 use super::state::ArenaState;
 use super::window::{Claim, Window, Windows};
-use crate::backing::MappedRun;
-use crate::base::{Backoff, Error, ErrorKind, Guard, Result, slow_path};
+use crate::backing::{Addresses, Grant, MappedRun};
+use crate::base::{Error, ErrorKind, Result, RwGuard, slow_path};
+use crate::context::Entered;
 use crate::fit::{Span, length, overlap};
 use crate::runtime::{Hit, Region};
 
@@ -23,20 +27,31 @@ pub(super) enum Grown {
     NoRoom,
 }
 
-/// What can be done for a block.
-enum Plan {
-    Map(Window, Claim),
+/// What can be done for a block, with the lock open.
+enum Plan<'a> {
+    Map(Growing<'a>),
     /// These idle chunks must go first.
-    Release(Vec<(Region, Span)>),
+    Release(Unmapping<'a>),
     /// The device must be asked whether it has this much.
     Ask(u64),
-    Reserve,
-    NoRoom,
+    /// The region needs more addresses than these bytes.
+    Reserve(u64),
+    Done(Grown),
+}
+
+/// A place whose addresses have been claimed, and whose missing memory counts against the cap.
+struct Growing<'a> {
+    window: Window,
+    claim: Claim,
+    bytes: usize,
+    addresses: Addresses,
+    grants: Vec<Grant>,
+    in_flight: RwGuard<'a>,
 }
 
 impl<'a> Miss<'a> {
     /// What the device can give, if that is in doubt for `bytes`.
-    pub(super) fn device_room(&self, bytes: u64) -> Result<u64> {
+    pub(super) fn device_room(&self, entered: &Entered, bytes: u64) -> Result<u64> {
         if self.refusals == 0
             && !self.device_is_short
             && !(Policy::WORTH_ASKING..u64::MAX).contains(&bytes)
@@ -47,122 +62,113 @@ impl<'a> Miss<'a> {
         // Not all that the device calls free can be had, so each refusal trusts it less.
         let distrust =
             granularity.saturating_mul(4u64.saturating_pow(self.refusals.max(1) - 1) - 1);
-        let free = gpu.memory_info()?.free as u64;
+        let free = gpu.memory_info(entered)?.free as u64;
         Ok(free.saturating_sub(distrust))
     }
 
     /// Makes one attempt. If memory `is_short`, it searches everywhere, and may release idle chunks.
-    pub(super) fn grow(&mut self, is_short: bool) -> Result<Grown> {
+    pub(super) fn grow(&mut self, entered: &Entered, is_short: bool) -> Result<Grown> {
         let _span = slow_path!("grow", holder = self.core.mode.name(), bytes = self.size);
-        let (region, mut device_room) = (Region::of(self.size), self.device_room(0)?);
+        let (region, mut device_room) = (Region::of(self.size), self.device_room(entered, 0)?);
+        let _mappings = self.core.mappings.shared();
         loop {
-            let mut state = self.lock()?;
-            let regions = state.regions_for(self.size);
-            if state.unpark(self.core.slot, self.stream)
-                && let Some(hit) = state.place(self.core.slot, self.stream, self.size, regions, &[])
-            {
-                return Ok(Grown::Placed(hit));
-            }
-            match self.plan(&mut state, region, device_room, is_short) {
-                Plan::Map(window, claim) => return self.map(state, region, &window, claim),
+            match self.plan(region, device_room, is_short)? {
+                Plan::Map(growing) => return self.map(entered, region, growing),
                 Plan::Release(chunks) => {
-                    return self.core.release(state, chunks).map(|_| Grown::TryAgain);
+                    return self.core.unmap(entered, chunks).map(|_| Grown::TryAgain);
                 }
-                Plan::Ask(bytes) => {
-                    drop(state);
-                    device_room = self.device_room(bytes)?;
-                }
-                Plan::Reserve if self.reserve(state, region)? => {}
-                Plan::Reserve | Plan::NoRoom => return Ok(Grown::NoRoom),
+                Plan::Ask(bytes) => device_room = self.device_room(entered, bytes)?,
+                Plan::Reserve(held) if self.reserve(entered, region, held)? => {}
+                Plan::Reserve(_) => return Ok(Grown::NoRoom),
+                Plan::Done(grown) => return Ok(grown),
             }
         }
     }
 
-    fn plan(
-        &mut self,
-        state: &mut ArenaState,
-        region: Region,
-        device_room: u64,
-        is_short: bool,
-    ) -> Plan {
-        let (policy, size, finished) =
-            (&self.core.policy, self.size, self.stream.timeline().finished());
+    fn plan(&mut self, region: Region, device_room: u64, is_short: bool) -> Result<Plan<'a>> {
+        let (core, size) = (self.core, self.size);
+        let granularity = core.policy.granularity;
+        let state = &mut *self.lock()?;
+        let regions = state.regions_for(size);
+        if state.unpark(core.slot, self.stream)
+            && let Some(hit) = self.place(state, regions)
+        {
+            return Ok(Plan::Done(Grown::Placed(hit)));
+        }
         self.gains_seen = state.gains();
         let under_cap = state.reserved.room() as u64;
-        let room = under_cap.min(device_room) / policy.granularity * policy.granularity;
-        let space = &mut state.spaces[region as usize];
-        let step =
-            if self.refusals == 0 { policy.step(region, space.chunks.bytes(), size) } else { 0 };
-        let most_seeds = if is_short { usize::MAX } else { FEW_PLACES };
-        let planned = self.stream.heaps().with(self.core.slot, |heap| {
-            let own = heap.fit(region, finished);
-            let windows = Windows::find(own, space, size, policy.granularity, most_seeds);
-            match windows.all.first() {
-                None => Ok(Plan::Reserve),
-                Some(best) if best.missing >= Policy::WORTH_ASKING && device_room == u64::MAX => {
-                    Ok(Plan::Ask(best.missing))
-                }
-                Some(best) if best.missing <= room => Ok(Plan::Map(
-                    best.clone(),
-                    windows.claim(best, own, space, step, room - best.missing),
-                )),
-                Some(_) => Err(windows),
-            }
-        });
-        let windows = match planned.expect("a heap lasts as long as its stream and its arena") {
-            Ok(plan) => return plan,
-            Err(windows) => windows,
+        let room = under_cap.min(device_room) / granularity * granularity;
+        let space = state.space(region);
+        let step = if self.refusals == 0 {
+            core.policy.step(region, space.chunks.bytes(), size)
+        } else {
+            0
         };
-        self.device_is_short |= device_room < under_cap;
-        let idle = if is_short { state.idle_chunks(policy.granularity) } else { Vec::new() };
-        let releases = windows.all.iter().take(FEW_PLACES).find_map(|window| {
-            let is_apart = |(at, chunk): &&(Region, Span)| {
-                *at != region || overlap(chunk, &window.span).is_empty()
-            };
-            enough_of(idle.iter().filter(is_apart), window.missing - room)
+        let most_seeds = if is_short { usize::MAX } else { FEW_PLACES };
+        let must_ask =
+            |best: &Window| best.missing >= Policy::WORTH_ASKING && device_room == u64::MAX;
+        let searched = self.stream.heaps().with_detached(core.slot, region, |own| {
+            let windows = Windows::find(own, space, size, granularity, most_seeds);
+            let best = windows.all.first().filter(|best| !must_ask(best) && best.missing <= room);
+            let claim = best.map(|best| windows.claim(best, own, space, step, room - best.missing));
+            (windows, claim)
         });
-        releases.map_or(Plan::NoRoom, Plan::Release)
+        let (windows, claim) = searched.expect("a heap lasts as long as its stream and its arena");
+        Ok(match (windows.all.first(), claim) {
+            (None, _) => Plan::Reserve(state.space(region).addresses.bytes() as u64),
+            (Some(best), Some(claim)) => self.begin_growing(state, region, best.clone(), claim),
+            (Some(best), None) if must_ask(best) => Plan::Ask(best.missing),
+            (Some(_), None) => {
+                self.device_is_short |= device_room < under_cap;
+                let idle = if is_short { state.idle_chunks(granularity) } else { Vec::new() };
+                match chunks_to_move(&windows, region, &idle, room) {
+                    Some(chunks) => Plan::Release(core.take_chunks(state, &chunks)),
+                    None => Plan::Done(Grown::NoRoom),
+                }
+            }
+        })
     }
 
-    fn map(
-        &mut self,
-        mut state: Guard<'a, ArenaState>,
+    fn begin_growing(
+        &self,
+        state: &mut ArenaState,
         region: Region,
-        window: &Window,
+        window: Window,
         claim: Claim,
-    ) -> Result<Grown> {
-        let (core, bytes) = (self.core, claim.vacant.iter().map(length).sum::<u64>() as usize);
+    ) -> Plan<'a> {
+        let bytes = claim.vacant.iter().map(length).sum::<u64>() as usize;
+        if bytes == 0 {
+            return Plan::Done(Grown::Placed(self.place_in(state, region, &window, claim)));
+        }
         if !state.reserved.charge(bytes) {
             // Since the plan, the cap has been lowered, or another arena under it has grown.
-            self.put_back(&mut state, region, claim);
-            return Ok(Grown::TryAgain);
+            self.put_back(state, region, claim);
+            return Plan::Done(Grown::TryAgain);
         }
-        let mut runs: Result<Vec<MappedRun>> = Ok(Vec::new());
-        if bytes > 0 {
-            let (addresses, grants) = (state.space(region).addresses.clone(), state.grants.clone());
-            state.operations_in_flight += 1;
-            drop(state);
-            let map = |span: &Span| {
-                let chunks =
-                    addresses.split(span.clone()).flat_map(|part| core.policy.cut(region, part));
-                core.map(&addresses, &Vec::from_iter(chunks), &grants)
-            };
-            runs = claim.vacant.iter().map(map).collect();
-            drop(addresses);
-            state = core.lock();
-            state.operations_in_flight -= 1;
-        }
+        let addresses = state.space(region).addresses.clone();
+        let (grants, in_flight) = (state.grants.clone(), self.core.in_flight.shared());
+        Plan::Map(Growing { window, claim, bytes, addresses, grants, in_flight })
+    }
+
+    fn map(&mut self, entered: &Entered, region: Region, growing: Growing<'_>) -> Result<Grown> {
+        let Growing { window, claim, bytes, addresses, grants, in_flight } = growing;
+        let core = self.core;
+        let map = |span: &Span| {
+            let chunks =
+                addresses.split(span.clone()).flat_map(|part| core.policy.cut(region, part));
+            core.map(entered, &addresses, &Vec::from_iter(chunks), &grants)
+        };
+        let runs: Result<Vec<MappedRun>> = claim.vacant.iter().map(map).collect();
+        drop(addresses);
+        let mut state = core.lock();
+        drop(in_flight);
         let error = match runs {
             Ok(runs) => {
-                let space = state.space(region);
-                runs.into_iter()
-                    .flat_map(MappedRun::into_mappings)
-                    .for_each(|it| space.add_chunk(it));
-                let end = window.span.start + loan_size(core.slot, self.stream, self.size, region);
-                let loans = claim.into_loans(end, space);
-                state.note_reserved();
-                let hit = state.place(core.slot, self.stream, self.size, &[region], &loans);
-                return Ok(Grown::Placed(hit.expect("the window is in the heap")));
+                for mapping in runs.into_iter().flat_map(MappedRun::into_mappings) {
+                    state.space(region).add_chunk(mapping);
+                }
+                state.reserved.note_peak();
+                return Ok(Grown::Placed(self.place_in(&mut state, region, &window, claim)));
             }
             Err(error) => error,
         };
@@ -172,8 +178,23 @@ impl<'a> Miss<'a> {
             return Err(error);
         }
         self.refusal.get_or_insert(error);
-        (self.refusals, self.device_is_short) = (self.refusals + 1, true);
+        self.refusals += 1;
+        self.device_is_short = true;
         Ok(Grown::TryAgain)
+    }
+
+    /// All of the window has memory.
+    fn place_in(
+        &self,
+        state: &mut ArenaState,
+        region: Region,
+        window: &Window,
+        claim: Claim,
+    ) -> Hit {
+        let end = window.span.start + loan_size(self.core.slot, self.stream, self.size, region);
+        let loans = claim.into_loans(end, state.space(region));
+        let hit = state.place(self.core.slot, self.stream, self.size, &[region], &loans);
+        hit.expect("the window is in the heap")
     }
 
     fn put_back(&self, state: &mut ArenaState, region: Region, claim: Claim) {
@@ -189,21 +210,27 @@ impl<'a> Miss<'a> {
 
     /// Reserves ample addresses. If they are scarce, the arena gives up what it can spare, and the
     /// block gets just enough. Says whether it got any.
-    fn reserve(&mut self, mut state: Guard<'a, ArenaState>, region: Region) -> Result<bool> {
-        let (core, policy, space) = (self.core, &self.core.policy, state.space(region));
+    fn reserve(&mut self, entered: &Entered, region: Region, planned_with: u64) -> Result<bool> {
+        let (core, policy) = (self.core, &self.core.policy);
+        let reserving = &core.reserving[region as usize];
+        let extending = reserving.try_exclusive();
         // A small block does not wait for another thread's reservation. It gets a range apart.
-        let is_apart = std::mem::replace(&mut space.is_reserving, true);
+        let is_apart = extending.is_none();
         if is_apart && self.size > Policy::RESERVATION_UNIT {
-            drop(state);
-            Backoff::until(|| !core.lock().space(region).is_reserving);
+            reserving.wait_for_holders(Duration::MAX);
             return Ok(true);
         }
-        let held = if is_apart { 0 } else { space.addresses.bytes() as u64 };
+        let held = self.lock()?.space(region).addresses.bytes() as u64;
+        if held > planned_with {
+            // Another thread has reserved more since the plan.
+            return Ok(true);
+        }
+        let held = if is_apart { 0 } else { held };
         let ample = policy.addresses_for(self.size, held);
-        drop(state);
         let reserve = |bytes: u64| {
             let hint = if is_apart { None } else { core.lock().space(region).hint(region) };
-            let reserve = |hint| Reservation::reserve(core.gpu.context(), bytes as usize, 0, hint);
+            let reserve =
+                |hint| Reservation::reserve(core.gpu.context(entered), bytes as usize, 0, hint);
             // A GPU with a narrow address space may refuse the hint itself.
             reserve(hint)
                 .or_else(|error| hint.map_or(Err(error), |_| reserve(None)))
@@ -212,11 +239,10 @@ impl<'a> Miss<'a> {
         let mut granted = reserve(ample);
         if granted.as_ref().is_err_and(|error| error.kind() == ErrorKind::OutOfMemory) {
             let least = self.size.next_multiple_of(policy.granularity);
-            granted = core.trim().and_then(|_| reserve(least));
+            granted = core.trim(entered).and_then(|_| reserve(least));
         }
         let mut state = core.lock();
         let space = state.space(region);
-        space.is_reserving &= is_apart;
         match granted {
             Ok(reservation) => {
                 if !is_apart {
@@ -244,7 +270,7 @@ impl<'a> Miss<'a> {
 
     /// Small blocks never go in large chunks. So if the arena holds far more than it has ever
     /// needed, idle large chunks are released before small ones are mapped.
-    pub(super) fn make_way_for_small_blocks(&self) -> Result<()> {
+    pub(super) fn make_way_for_small_blocks(&self, entered: &Entered) -> Result<()> {
         let (core, granularity) = (self.core, self.core.policy.granularity);
         if Region::of(self.size) != Region::Fine {
             return Ok(());
@@ -258,14 +284,28 @@ impl<'a> Miss<'a> {
         }
         state.withdraw(core.slot, self.stream.heaps(), &[Region::Coarse], granularity);
         drop(state);
-        core.poll_parked()?;
-        let state = self.lock()?;
-        let idle = state.idle_chunks(granularity);
-        match enough_of(idle.iter().filter(|(region, _)| *region == Region::Coarse), granularity) {
-            Some(chunks) => core.release(state, chunks).map(drop),
-            None => Ok(()),
-        }
+        core.poll_parked(entered)?;
+        let pick = |_: &ArenaState, idle: Vec<(Region, Span)>| {
+            let coarse = idle.iter().filter(|(region, _)| *region == Region::Coarse);
+            enough_of(coarse, granularity).filter(|_| !core.sleep.is_asleep()).unwrap_or_default()
+        };
+        core.release(entered, pick).map(drop)
     }
+}
+
+/// The idle chunks whose release would leave room for one of the first `windows`.
+fn chunks_to_move(
+    windows: &Windows,
+    region: Region,
+    idle: &[(Region, Span)],
+    room: u64,
+) -> Option<Vec<(Region, Span)>> {
+    windows.all.iter().take(FEW_PLACES).find_map(|window| {
+        let is_apart = |(at, chunk): &&(Region, Span)| {
+            *at != region || overlap(chunk, &window.span).is_empty()
+        };
+        enough_of(idle.iter().filter(is_apart), window.missing - room)
+    })
 }
 
 /// The first of `chunks` that add up to `bytes`, if they do.

@@ -1,15 +1,13 @@
 //! Lending idle memory to heaps, and taking it back. Nothing here calls the driver.
 
-use std::sync::Arc;
-
 use smallvec::SmallVec;
 
 use super::policy::Policy;
-use super::state::{ArenaState, Core};
+use super::state::ArenaState;
 use crate::base::Epoch;
-use crate::context::{Gate, Progress, StreamId, Teardown, Ticket};
+use crate::context::{Progress, StreamId, Ticket};
 use crate::fit::{Fit, Gap, Span, length};
-use crate::runtime::{Heap, HeapOwner, HeapSlot, Hit, Region, Stream, StreamHeaps};
+use crate::runtime::{Heap, HeapSlot, Hit, Region, Stream, StreamHeaps};
 
 /// The most blocks that are taken from a heap under one hold of its lock.
 const BATCH: usize = 64;
@@ -116,7 +114,7 @@ impl ArenaState {
         }
     }
 
-    /// Makes idle what is parked and known to be finished with.
+    /// Moves completed frees to the shared free list.
     pub(super) fn take_finished(&mut self) {
         self.parked.take_finished(|(region, span)| self.spaces[region as usize].add_idle(span));
     }
@@ -261,55 +259,4 @@ pub(super) fn loan_size(slot: HeapSlot, stream: &Stream, size: u64, region: Regi
         return size;
     }
     Policy::loan(size, stream.heaps().with(slot, |heap| heap.borrowed(region)).unwrap_or(0))
-}
-
-impl HeapOwner for Core {
-    fn gate(&self) -> &Arc<Gate> {
-        &self.gate
-    }
-
-    fn note_free(self: Arc<Self>, heaps: &StreamHeaps) {
-        let mut state = self.lock();
-        state.borrowers.note_use(heaps.timeline().id());
-        if state.is_closed {
-            heaps.with(self.slot, |heap| heap.is_watched = true);
-            let ended = state.end_heap(heaps);
-            drop(state);
-            if ended.is_some() {
-                drop(ended);
-                self.gpu.clone().shared().tear_down(Shrink(self));
-            }
-        }
-    }
-
-    fn vacate(self: Arc<Self>, heaps: &StreamHeaps) {
-        let ended = self.lock().end_heap(heaps);
-        drop(ended);
-    }
-}
-
-impl Core {
-    /// The arena's last handle is gone.
-    pub(super) fn close(self: Arc<Self>) {
-        let Ok(mut state) = self.enter() else { return };
-        state.is_closed = true;
-        let borrowers = Vec::from_iter(state.borrowers.iter().cloned());
-        borrowers.iter().for_each(|heaps| _ = heaps.with(self.slot, |heap| heap.is_watched = true));
-        let ended = Vec::from_iter(borrowers.iter().filter_map(|heaps| state.end_heap(heaps)));
-        drop((state, ended, borrowers));
-        self.gpu.clone().shared().tear_down(Shrink(self));
-    }
-}
-
-/// Gives back what a closed arena can spare, which is everything once its last heap has ended.
-struct Shrink(Arc<Core>);
-
-impl Teardown for Shrink {}
-
-impl Drop for Shrink {
-    fn drop(&mut self) {
-        if self.0.lock().borrowers.iter().next().is_some() {
-            self.0.gpu.report(self.0.trim().map(drop));
-        }
-    }
 }

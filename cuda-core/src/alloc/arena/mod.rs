@@ -10,11 +10,13 @@ mod cap;
 mod graph_pool;
 mod graph_share;
 mod grow;
+mod handle;
 mod lending;
 mod miss;
 mod pass_through;
 mod policy;
 mod reclaim;
+mod shortage;
 mod sleep;
 mod space;
 mod state;
@@ -22,20 +24,19 @@ mod window;
 
 use std::fmt;
 use std::sync::Arc;
-use std::time::Duration;
 
 pub use builder::ArenaBuilder;
 use cuda_driver::Access;
 pub use graph_pool::{GraphPool, GraphPoolBuilder};
 pub(crate) use graph_share::GraphShare;
-use state::Core;
+pub(crate) use handle::ArenaHandle;
+use pass_through::PassThrough;
+pub(crate) use state::Core;
 
-#[cfg(doc)]
-use crate::ErrorKind;
 use crate::alloc::HostBackup;
 use crate::backing::{Keep, SleepContents};
-use crate::base::{Result, close};
-use crate::context::Phase;
+use crate::base::{Error, ErrorKind, MemoryStats, Result, close};
+use crate::context::Gpu;
 use crate::runtime::{Device, HeapSlot};
 
 /// A fast, tight allocator of device memory. Clones are cheap, and are the same arena.
@@ -62,34 +63,13 @@ use crate::runtime::{Device, HeapSlot};
 pub struct Arena {
     /// A copy, so that a hit reads nothing that streams share.
     slot: HeapSlot,
-    handles: Arc<Handles>,
+    backend: Backend,
 }
 
-/// The handles' share in the core, which lives on while any heap does.
-struct Handles {
-    /// Taken by the drop.
-    core: Option<Arc<Core>>,
-    max_wait: Duration,
-}
-
-/// What an [`Arena`] holds, in bytes.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct ArenaStats {
-    /// In buffers, each rounded up to 256 bytes.
-    pub live: usize,
-    /// The most that `live` has been. Exact with one stream. With several it is never too low, and is
-    /// too high by at most 1/32 and 1 MiB.
-    pub peak_live: usize,
-    /// Device memory, in use or not. This is what the cap limits, together with graphs' temporaries
-    /// in a device's default arena.
-    pub reserved: usize,
-    /// The most that `reserved` has been.
-    pub peak_reserved: usize,
-    /// Reserved addresses, with or without memory.
-    pub address_space: usize,
-    /// The cap, if there is one.
-    pub cap: Option<usize>,
+#[derive(Clone)]
+enum Backend {
+    Heaps(ArenaHandle),
+    PassThrough(Arc<PassThrough>),
 }
 
 static_assertions::assert_impl_all!(Arena: Send, Sync);
@@ -100,20 +80,19 @@ impl Arena {
         ArenaBuilder::new(device)
     }
 
-    fn new(core: Arc<Core>, max_wait: Duration) -> Self {
-        Self { slot: core.slot, handles: Arc::new(Handles { core: Some(core), max_wait }) }
-    }
-
-    /// The figures now, without a driver call. In a forked child they are all zero.
-    pub fn stats(&self) -> ArenaStats {
-        self.core().enter().map(|mut state| state.stats(self.core().mode)).unwrap_or_default()
+    /// The figures now. In a forked child they are all zero.
+    pub fn stats(&self) -> MemoryStats {
+        match &self.backend {
+            Backend::Heaps(arena) => arena.stats(),
+            Backend::PassThrough(resource) => resource.stats(),
+        }
     }
 
     /// Starts both peaks again from the present figures.
     pub fn reset_peaks(&self) {
-        if let Ok(mut state) = self.core().enter() {
-            state.borrowers.reset_peak();
-            state.peak_reserved = state.reserved.used();
+        match &self.backend {
+            Backend::Heaps(arena) => arena.reset_peaks(),
+            Backend::PassThrough(resource) => resource.reset_peak(),
         }
     }
 
@@ -123,12 +102,16 @@ impl Arena {
     /// # Errors
     /// [`ErrorKind::NotSupported`] if `peer` cannot reach this device.
     pub fn set_access(&self, peer: &Device, access: Access) -> Result<()> {
-        self.core().set_access(peer, access)
+        self.heaps_for("peer access")?.set_access(peer, access)
     }
 
     /// What `peer` may do with the arena's memory.
     pub fn access(&self, peer: &Device) -> Result<Access> {
-        self.core().access(peer)
+        match &self.backend {
+            Backend::Heaps(arena) => arena.access(peer),
+            Backend::PassThrough(_) if peer.gpu() == self.gpu() => Ok(Access::ReadWrite),
+            Backend::PassThrough(_) => Ok(Access::None),
+        }
     }
 
     /// Gives all of the arena's memory back to the device. Buffers keep their addresses, so graphs
@@ -156,12 +139,12 @@ impl Arena {
     /// # Errors
     /// [`ErrorKind::OutOfMemory`] if the host cannot hold the contents. The arena stays awake.
     pub fn sleep(&self, contents: SleepContents) -> Result<()> {
-        self.core().gpu.with_relaxed_capture(|| self.core().sleep(contents.into()))
+        self.heaps_for("sleep")?.sleep(contents.into())
     }
 
     /// Like [`Arena::sleep`], and saves the contents in `backup`, at the speed of the link.
     pub fn sleep_to(&self, backup: &HostBackup) -> Result<()> {
-        self.core().gpu.with_relaxed_capture(|| self.core().sleep(Keep::In(backup.store())))
+        self.heaps_for("sleep")?.sleep(Keep::In(backup.store()))
     }
 
     /// Puts memory behind the live buffers again. If the arena is awake, this does nothing.
@@ -170,27 +153,33 @@ impl Arena {
     /// [`ErrorKind::OutOfMemory`] if the device or the cap has no room. The arena stays asleep, with its
     /// contents, and a later call may succeed.
     pub fn wake(&self) -> Result<()> {
-        self.core().gpu.with_relaxed_capture(|| self.core().wake())
+        self.heaps_for("sleep").map_or(Ok(()), |arena| arena.wake())
     }
 
     /// Whether the arena is between [`Arena::sleep`] and [`Arena::wake`].
     pub fn is_asleep(&self) -> bool {
-        self.core().enter().is_ok_and(|state| state.phase != Phase::Awake)
+        matches!(&self.backend, Backend::Heaps(arena) if arena.sleep.is_asleep())
     }
 
     /// Drops this handle. If it is the last, returns the error that dropping sends to the hook.
     pub fn close(self) -> Result<()> {
-        close(self.core().gpu.driver().clone(), self)
+        close(self.gpu().driver().clone(), self)
     }
 
-    fn core(&self) -> &Arc<Core> {
-        self.handles.core.as_ref().expect("only the drop takes the core")
+    fn gpu(&self) -> &Gpu {
+        match &self.backend {
+            Backend::Heaps(arena) => &arena.gpu,
+            Backend::PassThrough(resource) => &resource.gpu,
+        }
     }
-}
 
-impl Drop for Handles {
-    fn drop(&mut self) {
-        self.core.take().into_iter().for_each(Core::close);
+    /// The arena's mapped memory, which `feature` needs.
+    fn heaps_for(&self, feature: &str) -> Result<&ArenaHandle> {
+        let Backend::Heaps(arena) = &self.backend else {
+            let message = format!("an arena in pass-through mode does not offer {feature}");
+            return Err(Error::of(ErrorKind::NotSupported, message));
+        };
+        Ok(arena)
     }
 }
 

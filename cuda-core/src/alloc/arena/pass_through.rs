@@ -3,48 +3,91 @@
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
-use cuda_driver::DeviceMemory;
-
-use super::state::Core;
-use crate::base::Result;
-use crate::memory::Allocation;
+use super::cap::{Reserved, SharedCap};
+use super::state::Mode;
+use crate::alloc::plain;
+use crate::base::{MemoryHolder, MemoryStats, Mutex, Rank, Result, Shortage, Usage};
+use crate::context::{Cache, Drops, Entered, Gpu, Label};
+use crate::memory::{Allocation, FreeListener};
 use crate::runtime::Stream;
 
-/// Bytes counted against the cap until this is dropped.
-struct Charge {
-    core: Arc<Core>,
-    bytes: usize,
+pub(super) struct PassThrough {
+    pub(super) gpu: Gpu,
+    pub(super) cap: Arc<SharedCap>,
+    device_memory: usize,
+    reserved: Mutex<Reserved>,
 }
 
-impl Drop for Charge {
-    fn drop(&mut self) {
-        self.core.lock().reserved.refund(self.bytes);
+impl PassThrough {
+    pub(super) fn new(gpu: &Gpu, cap: Arc<SharedCap>, label: Label) -> Result<Arc<Self>> {
+        let reserved = Mutex::new(Rank::Arena, Reserved::new(&cap));
+        let device_memory = gpu.device().total_memory()?;
+        let resource = Arc::new(Self { gpu: gpu.clone(), cap, device_memory, reserved });
+        gpu.add_cache(&resource, label);
+        Ok(resource)
+    }
+
+    pub(super) fn allocate(
+        self: &Arc<Self>,
+        stream: &Stream,
+        bytes: NonZeroUsize,
+    ) -> Result<Allocation> {
+        let (gpu, bytes) = (&self.gpu, bytes.get());
+        let entered = &plain::enter(gpu)?;
+        let charge = || {
+            let mut reserved = self.reserved.lock();
+            let live = reserved.used() + reserved.used_by_others();
+            let usage = Usage { live, cap: reserved.limit(), ..Usage::default() };
+            let shortage = Shortage::of_memory(Mode::Shared.name(), bytes, usage);
+            if bytes <= self.device_memory && reserved.charge(bytes) {
+                Ok(shortage)
+            } else {
+                Err(shortage)
+            }
+        };
+        let charged = gpu.shared().retry_after_drops(entered, charge);
+        let shortage = charged.map_err(|shortage| gpu.over_cap(entered, shortage))?;
+        match plain::allocate_device_memory(gpu, entered, bytes) {
+            Ok(memory) => {
+                self.reserved.lock().note_peak();
+                Ok(Allocation::of_device_memory(stream, memory).with_listener(self.clone(), bytes))
+            }
+            Err(error) => {
+                self.reserved.lock().refund(bytes);
+                Err(gpu.explain(entered, error, shortage))
+            }
+        }
+    }
+
+    pub(super) fn stats(&self) -> MemoryStats {
+        self.gpu.shared().settle(Drops::All);
+        let Ok(reserved) = self.reserved.lock_unless_forked(self.gpu.driver()) else {
+            return MemoryStats::default();
+        };
+        MemoryStats { live: reserved.used(), peak_live: reserved.peak(), ..reserved.stats() }
+    }
+
+    pub(super) fn reset_peak(&self) {
+        self.gpu.shared().settle(Drops::All);
+        if let Ok(mut reserved) = self.reserved.lock_unless_forked(self.gpu.driver()) {
+            reserved.reset_peak();
+        }
+    }
+
+    pub(super) fn usage(&self) -> Result<Usage> {
+        let reserved = self.reserved.lock_unless_forked(self.gpu.driver())?;
+        Ok(Usage { live: reserved.used(), cap: reserved.limit(), ..Usage::default() })
     }
 }
 
-pub(super) fn allocate(
-    core: &Arc<Core>,
-    stream: &Stream,
-    bytes: NonZeroUsize,
-) -> Result<Allocation> {
-    let (gpu, bytes) = (&core.gpu, bytes.get());
-    gpu.shared().run_deferred();
-    let mut state = core.lock();
-    let shortage = state.shortage(core.mode, bytes);
-    let fits = bytes as u64 <= core.policy.limit() && state.reserved.charge(bytes);
-    drop(state);
-    if !fits {
-        return Err(gpu.over_cap(shortage));
+impl FreeListener for PassThrough {
+    fn on_free(self: Arc<Self>, bytes: usize) {
+        self.reserved.lock().refund(bytes);
     }
-    let charge = Charge { core: core.clone(), bytes };
-    match gpu.with_reclaim(bytes, || DeviceMemory::allocate(gpu.context(), bytes)) {
-        Ok(memory) => {
-            core.lock().note_reserved();
-            Ok(Allocation::of_device_memory(stream, memory).with_guard(charge))
-        }
-        Err(error) => {
-            drop(charge);
-            Err(gpu.explain(error, shortage))
-        }
+}
+
+impl Cache for PassThrough {
+    fn holding(&self, _: &Entered) -> MemoryHolder {
+        MemoryHolder::new(Mode::Shared.name(), self.usage().unwrap_or_default())
     }
 }

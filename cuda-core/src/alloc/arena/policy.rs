@@ -1,6 +1,7 @@
 //! How much to map, to reserve and to lend at a time.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::cap::SharedCap;
 use crate::fit::{Span, length};
@@ -17,6 +18,7 @@ pub(super) struct Policy {
     pub(super) device_memory: usize,
     /// As the user gave it.
     pub(super) chunk_size: Option<usize>,
+    pub(super) max_wait: Duration,
 }
 
 impl Policy {

@@ -1,11 +1,11 @@
 //! Giving idle chunks and addresses back to the device.
 
-use std::sync::Arc;
+use cuda_driver::Mapping;
 
 use super::miss::poll_and_mark;
 use super::state::{ArenaState, Core, Mode};
-use crate::base::{Guard, MemoryHolder, Result, slow_path};
-use crate::context::{Cache, Phase, Ticket};
+use crate::base::{MemoryHolder, Result, RwGuard, slow_path};
+use crate::context::{Cache, Entered, Ticket};
 use crate::fit::{Span, length};
 use crate::runtime::Region;
 
@@ -50,13 +50,20 @@ impl ArenaState {
     }
 }
 
+/// Idle chunks that have been taken out of an arena's state, for [`Core::unmap`].
+#[must_use]
+pub(super) struct Unmapping<'a> {
+    chunks: Vec<(Region, Span, Option<Mapping>)>,
+    in_flight: RwGuard<'a>,
+}
+
 impl Core {
     /// Asks every stream about what it has parked, and makes idle what has finished.
-    pub(super) fn poll_parked(&self) -> Result<()> {
+    pub(super) fn poll_parked(&self, entered: &Entered) -> Result<()> {
         loop {
             let (tickets, mut any_has_finished) = (self.lock().parked.oldest(), false);
             for ticket in &tickets {
-                any_has_finished |= poll_and_mark(ticket)?;
+                any_has_finished |= poll_and_mark(entered, ticket)?;
             }
             if !any_has_finished {
                 return Ok(());
@@ -65,39 +72,60 @@ impl Core {
         }
     }
 
-    /// Unmaps chunks that are all idle, with the lock open, and returns the bytes. One that cannot be
-    /// unmapped stays.
+    /// Releases those of the idle chunks that `pick` returns, and says how many bytes that was.
     pub(super) fn release(
         &self,
-        mut state: Guard<'_, ArenaState>,
-        chunks: Vec<(Region, Span)>,
+        entered: &Entered,
+        pick: impl FnOnce(&ArenaState, Vec<(Region, Span)>) -> Vec<(Region, Span)>,
     ) -> Result<u64> {
-        let mut taken = Vec::new();
-        for region in Region::ALL {
-            let spans = chunks.iter().filter(|(at, _)| *at == region).map(|(_, span)| span.clone());
-            let chunks = state.space(region).take_chunks(spans.collect(), self.policy.granularity);
-            taken.extend(chunks.into_iter().map(|(span, mapping)| (region, span, mapping)));
-        }
-        state.operations_in_flight += 1;
+        let _mappings = self.mappings.shared();
+        let mut state = self.lock();
+        let chunks = pick(&state, state.idle_chunks(self.policy.granularity));
+        let unmapping = self.take_chunks(&mut state, &chunks);
         drop(state);
+        self.unmap(entered, unmapping)
+    }
+
+    /// The caller shares `mappings`.
+    pub(super) fn take_chunks(
+        &self,
+        state: &mut ArenaState,
+        picked: &[(Region, Span)],
+    ) -> Unmapping<'_> {
+        let mut chunks = Vec::new();
+        for region in Region::ALL {
+            let spans = picked.iter().filter(|(at, _)| *at == region).map(|(_, span)| span.clone());
+            let taken = state.space(region).take_chunks(spans.collect(), self.policy.granularity);
+            chunks.extend(taken.into_iter().map(|(span, mapping)| (region, span, mapping)));
+        }
+        Unmapping { chunks, in_flight: self.in_flight.shared() }
+    }
+
+    /// Returns the bytes that it has released. A chunk that cannot be unmapped stays.
+    pub(super) fn unmap(&self, _: &Entered, unmapping: Unmapping<'_>) -> Result<u64> {
+        let Unmapping { mut chunks, in_flight } = unmapping;
         let (mut outcome, mut released) = (Ok(()), 0);
-        for (_, span, mapping) in &mut taken {
+        for (_, span, mapping) in &mut chunks {
             match mapping.take_if(|_| outcome.is_ok()).map(|mapping| mapping.unmap()) {
                 Some(Ok(())) => released += length(span),
                 Some(Err(rejected)) => {
-                    (*mapping, outcome) = (Some(rejected.value), Err(rejected.error))
+                    *mapping = Some(rejected.value);
+                    outcome = Err(rejected.error);
                 }
                 None => {}
             }
         }
         let mut state = self.lock();
-        state.operations_in_flight -= 1;
+        drop(in_flight);
         state.reserved.refund(released as usize);
-        for (region, span, mapping) in taken {
+        for (region, span, mapping) in chunks {
             let space = state.space(region);
             match mapping {
                 None => space.add_vacant(span),
-                Some(mapping) => (space.add_chunk(mapping), space.add_idle(span)).0,
+                Some(mapping) => {
+                    space.add_chunk(mapping);
+                    space.add_idle(span);
+                }
             }
         }
         Ok(outcome.map(|()| released)?)
@@ -111,18 +139,22 @@ impl Core {
         drop((state, unused));
     }
 
-    /// Hands back what is idle and finished with, and returns how much memory that was.
-    pub(super) fn trim(&self) -> Result<u64> {
-        self.trim_up_to(u64::MAX)
+    /// Hands back what is idle and no longer in use, and returns how much memory that was.
+    pub(super) fn trim(&self, entered: &Entered) -> Result<u64> {
+        self.trim_up_to(entered, u64::MAX)
+    }
+
+    pub(super) fn trim_in_drop(&self) {
+        self.gpu.report(self.gpu.enter().and_then(|entered| self.trim(&entered)).map(drop));
     }
 
     /// Like [`Core::trim`], and stops at the first chunk that makes up `bytes`.
-    pub(super) fn trim_up_to(&self, bytes: u64) -> Result<u64> {
+    pub(super) fn trim_up_to(&self, entered: &Entered, bytes: u64) -> Result<u64> {
         let _span = slow_path!("trim", holder = self.mode.name());
         let may_trim = |state: &ArenaState| {
-            state.phase == Phase::Awake && (self.mode != Mode::GraphPool || state.graphs == 0)
+            !self.sleep.is_asleep() && (self.mode != Mode::GraphPool || state.graphs == 0)
         };
-        let mut state = self.enter()?;
+        let mut state = self.lock();
         if !may_trim(&state) {
             return Ok(0);
         }
@@ -131,29 +163,28 @@ impl Core {
             state.withdraw_all(self.slot, self.policy.granularity, None);
         }
         drop(state);
-        self.poll_parked()?;
-        let state = self.lock();
-        let mut idle =
-            if may_trim(&state) { state.idle_chunks(self.policy.granularity) } else { Vec::new() };
-        let mut lacking = bytes;
-        idle.retain(|(_, span)| {
-            let is_needed = lacking > 0;
-            lacking = lacking.saturating_sub(length(span));
-            is_needed
-        });
-        let released = self.release(state, idle)?;
+        self.poll_parked(entered)?;
+        let released = self.release(entered, |state, mut idle| {
+            let mut lacking = if may_trim(state) { bytes } else { 0 };
+            idle.retain(|(_, span)| {
+                let is_needed = lacking > 0;
+                lacking = lacking.saturating_sub(length(span));
+                is_needed
+            });
+            idle
+        })?;
         self.release_addresses(|_| true);
         Ok(released)
     }
 }
 
 impl Cache for Core {
-    fn holding(&self) -> MemoryHolder {
+    fn holding(&self, _: &Entered) -> MemoryHolder {
         MemoryHolder::new(self.mode.name(), self.lock().usage(self.mode))
     }
 
-    fn release_idle(self: Arc<Self>) -> Result<usize> {
-        self.trim().map(|bytes| bytes as usize)
+    fn release_idle(&self, entered: &Entered) -> Result<usize> {
+        self.trim(entered).map(|bytes| bytes as usize)
     }
 
     fn work_on_freed_memory(&self) -> Vec<Ticket> {

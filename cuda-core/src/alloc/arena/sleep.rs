@@ -1,26 +1,52 @@
 //! Giving all of an arena's memory back for a while, and keeping its addresses.
 
+use std::time::Duration;
+
+use cuda_driver::Mapping;
+
 use super::state::{ArenaState, Core, Mode};
-use crate::backing::{Backup, Keep, MappedRun};
-use crate::base::{Backoff, Error, ErrorKind, Guard, Result, slow_path};
-use crate::context::Phase;
+use crate::backing::{Backup, Keep};
+use crate::base::{Error, ErrorKind, Result};
+use crate::context::Entered;
 use crate::fit::{Span, length};
-use crate::memory::{Loan, note_discard};
+use crate::memory::note_discard;
 use crate::runtime::Region;
+use crate::sleep::SleepingMemory;
 
 pub(super) fn asleep() -> Error {
     Error::of(ErrorKind::Asleep, "the arena is asleep; wake it first")
 }
 
 impl ArenaState {
-    fn set_phase(&mut self, core: &Core, phase: Phase) {
-        self.phase = phase;
-        if phase == Phase::Asleep {
-            core.gate.settle();
+    /// Takes the mappings out, in address order, to be used with the lock open.
+    fn take_mappings(&mut self) -> Vec<(Region, Mapping)> {
+        let mut mappings = Vec::new();
+        for region in Region::ALL {
+            let chunks = self.space(region).chunks.values_mut();
+            mappings.extend(chunks.filter_map(|mapping| Some((region, mapping.take()?))));
         }
-        for heaps in self.borrowers.iter() {
-            heaps.with(core.slot, |heap| heap.is_asleep = phase != Phase::Awake);
+        mappings.sort_unstable_by_key(|(_, mapping)| mapping.address());
+        mappings
+    }
+
+    fn put_back(&mut self, mappings: impl IntoIterator<Item = (Region, Mapping)>) {
+        for (region, mapping) in mappings {
+            self.space(region).replace_chunk(mapping);
         }
+    }
+
+    /// The chunks that have no memory, in runs that lie end to end, in address order.
+    fn unmapped_runs(&self) -> Vec<(Region, Vec<Span>)> {
+        let mut runs = Vec::new();
+        for region in Region::ALL {
+            let chunks = self.spaces[region as usize].chunks.iter();
+            let chunks =
+                Vec::from_iter(chunks.filter(|(_, it)| it.is_none()).map(|(span, _)| span));
+            let adjacent = chunks.chunk_by(|lower, upper| lower.end == upper.start);
+            runs.extend(adjacent.map(|run| (region, run.to_vec())));
+        }
+        runs.sort_unstable_by_key(|(_, run)| run[0].start);
+        runs
     }
 
     /// What the chunks hold apart from idle memory, in address order.
@@ -49,98 +75,91 @@ impl ArenaState {
 const WORTH_SKIPPING: u64 = 256 << 10;
 
 impl Core {
-    /// The lock, once no other thread is mapping, unmapping, or in a sleep or a wake.
-    pub(super) fn lock_when_still(&self) -> Guard<'_, ArenaState> {
-        let mut backoff = Backoff::default();
-        loop {
-            let state = self.lock();
-            if !matches!(state.phase, Phase::Changing(_)) && state.operations_in_flight == 0 {
-                return state;
-            }
-            drop(state);
-            backoff.pause();
-        }
-    }
-
-    /// Takes the arena out of `from`, and says whether it was there.
-    fn begin_change(&self, from: Phase) -> Result<bool> {
-        Loan::end_all_of_this_thread();
-        let mut state = Phase::lock_settled(|| self.lock(), |state| state.phase)?;
-        let begins = state.phase == from;
-        if begins {
-            state.set_phase(self, Phase::changing());
-        }
-        Ok(begins)
-    }
-
     pub(super) fn sleep(&self, keep: Keep<'_>) -> Result<()> {
-        self.require_chunks("sleep")?;
-        let _span = slow_path!("sleep", holder = self.mode.name());
-        if !self.begin_change(Phase::Awake)? {
-            return Ok(());
-        }
-        let waited = self.gate.close_and_wait();
-        Backoff::until(|| self.lock().operations_in_flight == 0);
-        let outcome = waited.and_then(|()| self.unmap_all(keep));
-        // If waking fails too, the arena stays asleep, and a later wake completes the job.
-        if outcome.is_ok() || self.wake_up().is_err() {
-            self.lock().set_phase(self, Phase::Asleep);
-        }
-        outcome
+        self.sleep.sleep(self, keep)
     }
 
     pub(super) fn wake(&self) -> Result<()> {
-        let _span = slow_path!("wake", holder = self.mode.name());
-        if !self.begin_change(Phase::Asleep)? {
-            return Ok(());
-        }
-        self.gate.unsettle();
-        let Err(error) = self.wake_up() else { return Ok(()) };
-        let mut state = self.lock();
-        state.set_phase(self, Phase::Asleep);
-        let needed = state.spaces.iter().map(|space| space.chunks.bytes()).sum::<u64>();
-        let shortage = state.shortage(self.mode, needed as usize);
-        drop(state);
-        Err(self.gpu.explain(error, shortage))
-    }
-
-    pub(super) fn require_chunks(&self, feature: &str) -> Result<()> {
-        if self.mode != Mode::PassThrough {
-            return Ok(());
-        }
-        let message = format!("an arena in pass-through mode does not offer {feature}");
-        Err(Error::of(ErrorKind::NotSupported, message))
+        self.sleep.wake(self)
     }
 
     /// Drops the chunks that no live block touches.
-    fn release_unused(&self) -> Result<()> {
+    fn release_unused(&self, entered: &Entered) -> Result<()> {
         if self.mode == Mode::GraphPool && self.lock().graphs > 0 {
             return Ok(());
         }
         self.lock().withdraw_all(self.slot, WORTH_SKIPPING, None);
-        self.poll_parked()?;
-        let state = self.lock();
-        let idle = state.idle_chunks(self.policy.granularity);
-        self.release(state, idle).map(drop)
+        self.poll_parked(entered)?;
+        self.release(entered, |_, idle| idle).map(drop)
     }
 
-    fn unmap_all(&self, keep: Keep<'_>) -> Result<()> {
-        self.release_unused()?;
+    fn map_and_restore(&self, entered: &Entered, backup: &Backup) -> Result<()> {
+        self.release_unused(entered)?;
+        let _mappings = self.mappings.shared();
         let mut state = self.lock();
-        let (in_use, mut mappings) = (state.spans_in_use(), Vec::new());
-        for region in Region::ALL {
-            let chunks = state.space(region).chunks.values_mut();
-            mappings.extend(chunks.filter_map(|mapping| Some((region, mapping.take()?))));
+        let runs = state.unmapped_runs();
+        let bytes = runs.iter().flat_map(|(_, run)| run).map(length).sum::<u64>() as usize;
+        // Meanwhile the cap may have been lowered, or graphs may have taken some of it.
+        if !state.reserved.charge(bytes) {
+            return Err(Error::of(
+                ErrorKind::OutOfMemory,
+                "the cap has no room for the sleeping buffers",
+            ));
         }
+        let addresses = state.spaces.each_ref().map(|space| space.addresses.clone());
+        let grants = state.grants.clone();
         drop(state);
-        mappings.sort_unstable_by_key(|(_, mapping)| mapping.address());
-        // Everything is saved before anything is unmapped, as saving is the likelier to fail.
-        let (mut outcome, mut released) = (Ok(()), 0);
-        if !keep.discards() {
-            let saved =
-                Backup::save(&self.staging, keep, &in_use, mappings.iter().map(|(_, it)| it));
-            outcome = saved.map(|backup| self.lock().backup = backup);
+
+        let map = |(region, run): &(Region, Vec<Span>)| {
+            self.map(entered, &addresses[*region as usize], run, &grants)
+        };
+        let mapped = self.gpu.with_reclaim(entered, bytes, || runs.iter().map(map).collect());
+        let restored = mapped.and_then(|mapped| backup.restore(entered, &self.staging, mapped, ()));
+        let mut state = self.lock();
+        let (mapped, ()) = restored.inspect_err(|_| state.reserved.refund(bytes))?;
+        for ((region, _), run) in runs.iter().zip(mapped) {
+            state.put_back(run.into_mappings().into_iter().map(|mapping| (*region, mapping)));
         }
+        state.reserved.note_peak();
+        Ok(())
+    }
+}
+
+impl SleepingMemory for Core {
+    fn name(&self) -> &'static str {
+        self.mode.name()
+    }
+
+    fn set_asleep(&self, is_asleep: bool) {
+        for heaps in self.lock().borrowers.iter() {
+            heaps.with(self.slot, |heap| heap.is_asleep = is_asleep);
+        }
+    }
+
+    fn wait_until_unused(&self, _: &Entered) -> Result<()> {
+        self.in_flight.wait_for_holders(Duration::MAX);
+        Ok(())
+    }
+
+    fn save(&self, entered: &Entered, keep: Keep<'_>) -> Result<Backup> {
+        self.release_unused(entered)?;
+        if keep.discards() {
+            return Ok(Backup::default());
+        }
+        let _mappings = self.mappings.shared();
+        let mut state = self.lock();
+        let (in_use, mappings) = (state.spans_in_use(), state.take_mappings());
+        drop(state);
+        let saved =
+            Backup::save(entered, &self.staging, keep, &in_use, mappings.iter().map(|(_, it)| it));
+        self.lock().put_back(mappings);
+        saved
+    }
+
+    fn unmap(&self, _: &Entered, keep: Keep<'_>) -> Result<()> {
+        let _mappings = self.mappings.shared();
+        let mut mappings = self.lock().take_mappings();
+        let (mut outcome, mut released) = (Ok(()), 0);
         while outcome.is_ok()
             && let Some((region, mapping)) = mappings.pop()
         {
@@ -155,70 +174,24 @@ impl Core {
         }
         // A sleep that fails part way has lost contents too.
         if keep.discards() && released > 0 {
-            note_discard(&self.gpu, &self.gate);
+            note_discard(&self.gpu, self.gate());
         }
         let mut state = self.lock();
         state.reserved.refund(released);
-        mappings
-            .into_iter()
-            .for_each(|(region, mapping)| state.space(region).replace_chunk(mapping));
+        state.put_back(mappings);
         outcome
     }
 
-    fn wake_up(&self) -> Result<()> {
-        let is_unmapped = |(span, mapping): (Span, &Option<_>)| mapping.is_none().then_some(span);
-        if self
-            .lock()
-            .spaces
-            .iter()
-            .flat_map(|space| space.chunks.iter())
-            .any(|it| is_unmapped(it).is_some())
-        {
-            self.release_unused()?;
+    fn remap(&self, entered: &Entered, backup: &Backup) -> Result<()> {
+        if self.lock().unmapped_runs().is_empty() {
+            return Ok(());
         }
-        let mut state = self.lock();
-        let mut runs = Vec::new();
-        for region in Region::ALL {
-            let chunks = Vec::from_iter(state.space(region).chunks.iter().filter_map(is_unmapped));
-            let adjacent = chunks.chunk_by(|lower, upper| lower.end == upper.start);
-            runs.extend(adjacent.map(|run| (region, run.to_vec())));
-        }
-        runs.sort_unstable_by_key(|(_, run)| run[0].start);
-        let addresses = state.spaces.each_ref().map(|space| space.addresses.clone());
-        let (grants, backup) = (state.grants.clone(), std::mem::take(&mut state.backup));
-        drop(state);
-
-        let bytes = runs.iter().flat_map(|(_, run)| run).map(length).sum::<u64>() as usize;
-        let map = |(region, run): &(Region, Vec<Span>)| {
-            self.map(&addresses[*region as usize], run, &grants)
-        };
-        // Meanwhile the cap may have been lowered, or graphs may have taken some of it.
-        let is_charged = self.lock().reserved.charge(bytes);
-        let mapped = if is_charged {
-            self.gpu.with_reclaim(bytes, || runs.iter().map(map).collect::<Result<Vec<_>>>())
-        } else {
-            Err(Error::of(ErrorKind::OutOfMemory, "the cap has no room for the sleeping buffers"))
-        };
-        let restored = mapped.and_then(|mapped| backup.restore(&self.staging, mapped, ()));
-        let mut state = self.lock();
-        let (mapped, ()) = match restored {
-            Ok(restored) => restored,
-            Err(error) => {
-                state.reserved.refund(if is_charged { bytes } else { 0 });
-                state.backup = backup;
-                return Err(error);
-            }
-        };
-        for ((region, _), run) in runs.iter().zip(mapped) {
-            MappedRun::into_mappings(run)
-                .into_iter()
-                .for_each(|it| state.space(*region).replace_chunk(it));
-        }
-        state.note_reserved();
-        self.gate.open();
-        state.set_phase(self, Phase::Awake);
-        drop(state);
-        backup.release();
-        Ok(())
+        self.map_and_restore(entered, backup).map_err(|error| {
+            let mut state = self.lock();
+            let needed = state.spaces.iter().map(|space| space.chunks.bytes()).sum::<u64>();
+            let shortage = state.shortage(self.mode, needed as usize);
+            drop(state);
+            self.gpu.explain(entered, error, shortage)
+        })
     }
 }

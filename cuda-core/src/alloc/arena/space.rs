@@ -23,8 +23,6 @@ pub(super) struct Space {
     pub(super) addresses: Addresses,
     /// How many times addresses have become idle or vacant.
     pub(super) gains: u64,
-    /// A thread is reserving more, with the lock open. Two at once would not get them in one piece.
-    pub(super) is_reserving: bool,
     /// Where the last reservation ended.
     pub(super) frontier: Option<DevicePtr>,
 }

@@ -4,18 +4,19 @@ use std::sync::Arc;
 
 use cuda_driver::{Access, DevicePtr, PhysicalMemory, PhysicalProperties};
 
-use super::ArenaStats;
 use super::borrowers::Borrowers;
 use super::cap::Reserved;
 use super::policy::Policy;
 use super::space::Space;
-use crate::backing::{Addresses, Backup, Grant, MappedRun, Staging};
-use crate::base::{Guard, Mutex, Rank, Result, Shortage, Usage};
+use crate::backing::{Addresses, Grant, MappedRun, Staging};
+use crate::base::{FairRwLock, Guard, MemoryStats, Mutex, Rank, Result, Shortage, Usage};
 use crate::context::{
-    Gate, Gpu, Guarded, Label, LedgerEntry, Pending, Phase, StreamId, Teardown, Ticket,
+    Drops, Entered, Gpu, Guarded, Label, LedgerEntry, Pending, StreamId, Teardown, Ticket,
+    first_pending,
 };
 use crate::fit::{Span, length};
 use crate::runtime::{HeapSlot, Region, SlotLease};
+use crate::sleep::SleepState;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Mode {
@@ -26,14 +27,12 @@ pub(super) enum Mode {
     Graphs,
     /// Like `Graphs`, but the next capture takes the same memory. Idle chunks stay for the replays.
     GraphPool,
-    /// Every allocation is the driver's own.
-    PassThrough,
 }
 
 impl Mode {
     pub(super) fn name(self) -> &'static str {
         match self {
-            Self::Shared | Self::PassThrough => "the arena",
+            Self::Shared => "the arena",
             Self::Graphs => "the heap of graphs' temporaries",
             Self::GraphPool => "a graph pool",
         }
@@ -41,13 +40,20 @@ impl Mode {
 }
 
 /// It lives as long as the arena's handles, or any heap.
-pub(super) struct Core {
+pub(crate) struct Core {
     pub(super) slot: HeapSlot,
     pub(super) gpu: Gpu,
     pub(super) staging: Arc<Staging>,
     pub(super) policy: Policy,
     pub(super) mode: Mode,
-    pub(super) gate: Arc<Gate>,
+    pub(super) sleep: SleepState,
+    /// Shared by whoever may take chunks out of the state. A change of access needs them all there.
+    pub(super) mappings: FairRwLock,
+    /// Shared while a thread really is mapping or unmapping, so that a miss can wait for the outcome.
+    /// It is taken and let go under the state's lock.
+    pub(super) in_flight: FairRwLock,
+    /// Held while a region's addresses are extended. Two threads would not get them in one piece.
+    pub(super) reserving: [FairRwLock; 2],
     /// Never held while memory is mapped or unmapped, or while a stream is asked or waited for.
     state: Guarded<Mutex<ArenaState>>,
 }
@@ -59,15 +65,10 @@ pub(super) struct ArenaState {
     /// The stream whose parked spans a miss asked about last. The next begins after it.
     pub(super) last_asked: Option<StreamId>,
     pub(super) borrowers: Borrowers,
-    /// The chunks, with those that are being mapped or unmapped, or else the buffers in pass-through.
+    /// The chunks, with those that are being mapped or unmapped.
     pub(super) reserved: Reserved,
-    pub(super) peak_reserved: usize,
-    /// Threads that are mapping or unmapping.
-    pub(super) operations_in_flight: usize,
     /// Who may reach the memory. The arena's own device is first.
     pub(super) grants: Vec<Grant>,
-    pub(super) phase: Phase,
-    pub(super) backup: Backup,
     /// The last handle is gone, so each heap ends with its last block.
     pub(super) is_closed: bool,
     /// The graphs and open captures that use it, and the freed memory that they keep.
@@ -94,11 +95,7 @@ impl Core {
             last_asked: None,
             borrowers: Borrowers::new(slot),
             reserved: Reserved::new(&policy.cap),
-            peak_reserved: 0,
-            operations_in_flight: 0,
             grants: vec![(gpu.location(), Access::ReadWrite)],
-            phase: Phase::Awake,
-            backup: Backup::default(),
             is_closed: false,
             graphs: 0,
             kept_by_graphs: 0,
@@ -113,7 +110,10 @@ impl Core {
             staging,
             policy,
             mode,
-            gate: Arc::default(),
+            sleep: SleepState::new(gpu),
+            mappings: FairRwLock::default(),
+            in_flight: FairRwLock::default(),
+            reserving: Default::default(),
             state,
         });
         core.policy.cap.join(&core);
@@ -127,20 +127,42 @@ impl Core {
     }
 
     /// For a public call's first lock.
-    pub(super) fn enter(&self) -> Result<Guard<'_, ArenaState>> {
-        self.state.enter(self.gpu.driver())
+    pub(super) fn lock_unless_forked(&self) -> Result<Guard<'_, ArenaState>> {
+        self.state.lock_unless_forked(self.gpu.driver())
+    }
+
+    /// The lock, for figures in which nothing that a callback has dropped is live.
+    fn lock_settled(&self) -> Result<Guard<'_, ArenaState>> {
+        self.gpu.shared().settle(Drops::Quick);
+        self.lock_unless_forked()
+    }
+
+    pub(super) fn stats(&self) -> MemoryStats {
+        self.lock_settled().map(|mut state| state.stats()).unwrap_or_default()
+    }
+
+    pub(super) fn usage(&self) -> Result<Usage> {
+        Ok(self.lock_settled()?.usage(self.mode))
+    }
+
+    pub(super) fn reset_peaks(&self) {
+        if let Ok(mut state) = self.lock_settled() {
+            state.borrowers.reset_peak();
+            state.reserved.reset_peak();
+        }
     }
 
     /// Puts fresh chunks at `spans`, which lie end to end.
     pub(super) fn map(
         &self,
+        entered: &Entered,
         addresses: &Addresses,
         spans: &[Span],
         grants: &[Grant],
     ) -> Result<MappedRun> {
         let properties = PhysicalProperties::new(self.gpu.location());
         let create = |span| {
-            PhysicalMemory::create(self.gpu.context(), length(span) as usize, &properties)
+            PhysicalMemory::create(self.gpu.context(entered), length(span) as usize, &properties)
                 .map(Arc::new)
         };
         let start = DevicePtr::from_raw(spans.first().map_or(0, |first| first.start));
@@ -153,7 +175,7 @@ impl ArenaState {
         &mut self.spaces[region as usize]
     }
 
-    /// It rises whenever a block that did not fit may have come to.
+    /// Counts growth of free space. A miss tries again if it has changed.
     pub(super) fn gains(&self) -> u64 {
         self.spaces.iter().map(|space| space.gains).sum()
     }
@@ -166,22 +188,19 @@ impl ArenaState {
         self.ledger.set(self.address_space());
     }
 
-    pub(super) fn note_reserved(&mut self) {
-        self.peak_reserved = self.peak_reserved.max(self.reserved.used());
-    }
-
-    pub(super) fn stats(&mut self, mode: Mode) -> ArenaStats {
-        let (reserved, peak_reserved) = (self.reserved.used(), self.peak_reserved);
-        let (live, peak_live) = match mode {
-            Mode::PassThrough => (reserved, peak_reserved),
-            _ => (self.borrowers.settle() as usize, self.borrowers.peak_live() as usize),
-        };
-        let (address_space, cap) = (self.address_space(), self.reserved.limit());
-        ArenaStats { live, peak_live, reserved, peak_reserved, address_space, cap }
+    fn stats(&mut self) -> MemoryStats {
+        let live = self.borrowers.settle() as usize;
+        let peak_live = self.borrowers.peak_live() as usize;
+        MemoryStats {
+            live,
+            peak_live,
+            address_space: self.address_space(),
+            ..self.reserved.stats()
+        }
     }
 
     pub(super) fn usage(&mut self, mode: Mode) -> Usage {
-        let ArenaStats { live, reserved, cap, .. } = self.stats(mode);
+        let MemoryStats { live, reserved, cap, .. } = self.stats();
         // While it sleeps, live buffers have no memory.
         let is_all_in_use = mode == Mode::GraphPool && self.graphs > 0;
         let live = if is_all_in_use { reserved } else { reserved.min(live + self.kept_by_graphs) };
@@ -197,28 +216,21 @@ impl ArenaState {
 }
 
 impl Teardown for Mutex<ArenaState> {
-    fn would_wait(&self) -> bool {
-        let tickets = self.lock().parked.oldest();
-        tickets.iter().any(Ticket::is_pending)
+    fn pending_work(&self, entered: &Entered) -> Option<Ticket> {
+        let tickets = self.lock().parked.newest();
+        first_pending(entered, tickets)
     }
 }
 
 impl Drop for ArenaState {
     fn drop(&mut self) {
-        let waited = self.parked.take_all().try_for_each(|(work, _)| work.wait());
+        let waited = self.gpu.enter().and_then(|entered| {
+            self.parked.take_all().try_for_each(|(work, _)| work.wait(&entered))
+        });
         if waited.is_err() {
             // Work may still be using the memory.
             std::mem::forget(std::mem::take(&mut self.spaces));
         }
         self.gpu.report(waited);
-    }
-}
-
-impl Drop for Core {
-    fn drop(&mut self) {
-        // An arena that ends asleep would leave its streams on the slow path.
-        if !self.gpu.driver().is_forked() {
-            self.gate.open();
-        }
     }
 }

@@ -28,13 +28,13 @@ impl PoolState {
         }
         if self.kind() == MemoryKind::Device {
             // The driver's own answer would be that there is no such device.
-            peer.check_can_reach(self.gpu().context().device().id())?;
+            peer.check_can_reach(self.gpu().device().id())?;
         } else if access == Access::Read {
             let problem = "the driver has no read-only access to a pinned pool";
             return Err(Error::of(ErrorKind::NotSupported, problem));
         }
         let change = || self.change_access(location, access);
-        if access > before { change() } else { peer.revoking(change) }
+        if access > before { change() } else { peer.revoking(&peer.enter()?, change) }
     }
 
     pub(super) fn grant_peers(&self) -> Result<Vec<DeviceId>> {

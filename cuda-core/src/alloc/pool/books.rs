@@ -13,7 +13,7 @@ pub(super) const FREE_PADDING: usize = 4 * MIB;
 /// How many streams are remembered before the idle ones are forgotten.
 const FEW_STREAMS: usize = 64;
 
-pub(super) struct Books {
+pub(crate) struct Books {
     cap: Cap,
     padding: usize,
     /// Brought up to date only when the bytes in use fall or are read, so a failed request leaves

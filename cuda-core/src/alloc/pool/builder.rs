@@ -154,7 +154,7 @@ impl Options {
 
     pub(super) fn plan(&self, gpu: &Gpu) -> Result<Plan> {
         self.check(gpu)?;
-        let total = gpu.context().device().total_memory()?;
+        let total = gpu.device().total_memory()?;
         let takes_limit =
             self.kind != MemoryKind::Managed && gpu.driver().version() >= PoolLimit::SINCE;
         let most = if self.kind == MemoryKind::Device { total } else { usize::MAX >> 4 };
@@ -175,7 +175,7 @@ impl Options {
         if self.kind == MemoryKind::Managed && !self.handle_types.is_empty() {
             return Err(Error::invalid("a managed pool cannot be exportable"));
         }
-        if !gpu.context().device().supports(DeviceAttribute::MemoryPoolsSupported)? {
+        if !gpu.device().supports(DeviceAttribute::MemoryPoolsSupported)? {
             return Err(Error::of(ErrorKind::NotSupported, "the device has no memory pools"));
         }
         Ok(())
@@ -190,7 +190,7 @@ impl Options {
             return Ok(Location::HostNuma(node));
         }
         // Exports and older drivers need a node, and the one nearest the device is the fastest.
-        let device = gpu.context().device();
+        let device = gpu.device();
         if self.handle_types.is_empty()
             && device.supports(DeviceAttribute::HostMemoryPoolsSupported)?
         {

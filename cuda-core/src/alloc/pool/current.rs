@@ -66,7 +66,8 @@ impl Pool {
         let is_taken = |claims: &mut Vec<Claim>| {
             claims.iter().any(|claim| claim.thread != thread && claim.pool.shares_device(self))
         };
-        let mut claims = CLAIMS.enter(self.gpu().driver())?.wait_while(&CLAIM_ENDED, is_taken);
+        let mut claims =
+            CLAIMS.lock_unless_forked(self.gpu().driver())?.wait_while(&CLAIM_ENDED, is_taken);
         self.set_current()?;
         let id = claims.last().map_or(0, |newest| newest.id + 1);
         claims.push(Claim { id, thread, pool: self.clone() });
@@ -74,11 +75,11 @@ impl Pool {
     }
 
     fn shares_device(&self, other: &Pool) -> bool {
-        self.gpu().context() == other.gpu().context()
+        self.raw().context() == other.raw().context()
     }
 
     fn set_current(&self) -> Result<()> {
-        Ok(self.gpu().context().set_current_pool(self.state.lend())?)
+        Ok(self.raw().context().set_current_pool(self.state.lend())?)
     }
 
     /// No call unsets the current pool, but destroying it does, and without touching the default
@@ -89,7 +90,7 @@ impl Pool {
         }
         let mut stand_in = PoolState::create(self.gpu(), Options::device(Some(1)))?;
         stand_in.is_stand_in = true;
-        self.gpu().context().set_current_pool(stand_in.lend())?;
+        self.raw().context().set_current_pool(stand_in.lend())?;
         close(self.gpu().driver().clone(), stand_in)
     }
 }
@@ -109,7 +110,7 @@ impl CurrentPool {
     fn end(&mut self) -> Result<()> {
         let Some(id) = self.claim.take() else { return Ok(()) };
         // The claim stays until the driver has been told, so other threads go on waiting.
-        let outer = (CLAIMS.enter(self.pool.gpu().driver())?)
+        let outer = (CLAIMS.lock_unless_forked(self.pool.gpu().driver())?)
             .iter()
             .rfind(|claim| claim.id != id && claim.pool.shares_device(&self.pool))
             .map(|claim| claim.pool.clone());

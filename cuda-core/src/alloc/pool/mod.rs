@@ -15,10 +15,10 @@ use std::sync::atomic::Ordering;
 pub use builder::{CapDecided, CapUndecided, PoolBuilder};
 use cuda_driver::{Access, DeviceId, HandleTypes, MemoryPool, PoolCounter, ReusePolicy};
 pub use current::CurrentPool;
-use state::PoolState;
+pub(crate) use state::PoolState;
 
-use crate::base::{MemoryKind, Result, Usage, close};
-use crate::context::{Gpu, Label, SparesOpen};
+use crate::base::{MemoryKind, MemoryStats, Result, Usage, close};
+use crate::context::{Drops, Gpu, Label, SparesOpen};
 use crate::memory::{Allocation, MemoryResource};
 use crate::runtime::{Device, Stream};
 
@@ -51,20 +51,6 @@ pub struct Pool {
 }
 
 static_assertions::assert_impl_all!(Pool: Send, Sync);
-
-/// A pool's figures, in bytes.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct PoolStats {
-    /// In the buffers that this [`Pool`] and its clones handed out.
-    pub live: usize,
-    /// The highest `live` since [`Pool::reset_peaks`].
-    pub peak_live: usize,
-    /// Taken from the system, whether in use or kept for reuse.
-    pub reserved: usize,
-    /// The highest `reserved` since [`Pool::reset_peaks`].
-    pub peak_reserved: usize,
-}
 
 impl Pool {
     /// Starts a pool of `device`'s memory. It builds after [`PoolBuilder::cap`] or
@@ -102,15 +88,13 @@ impl Pool {
     }
 
     /// The pool's figures.
-    pub fn stats(&self) -> Result<PoolStats> {
-        let reserved = self.state.counter(PoolCounter::Reserved)?;
-        let peak_reserved = self.state.counter(PoolCounter::ReservedPeak)?.max(reserved);
-        let (live, peak_live) = self.state.books.with(|books| books.used_and_peak());
-        Ok(PoolStats { live, peak_live, reserved, peak_reserved })
+    pub fn stats(&self) -> Result<MemoryStats> {
+        self.state.stats(&self.gpu().enter()?)
     }
 
     /// Brings both high-water marks down to the present figures.
     pub fn reset_peaks(&self) -> Result<()> {
+        self.gpu().shared().settle(Drops::Quick);
         self.raw().reset_counter(PoolCounter::ReservedPeak)?;
         self.state.books.with(|books| books.reset_peak());
         Ok(())
@@ -120,7 +104,7 @@ impl Pool {
     /// bytes that was. Memory freed on a stream that is still busy stays.
     pub fn trim_to(&self, keep: usize) -> Result<usize> {
         self.gpu().shared().run_deferred();
-        self.state.trim_to(keep)
+        self.state.trim_to(&self.gpu().enter()?, keep)
     }
 
     /// How many bytes the pool keeps when a stream is synchronised.
@@ -190,7 +174,7 @@ impl Pool {
     /// The pool that `allocation` came from, if any.
     #[cfg(target_os = "linux")]
     pub(crate) fn of(allocation: &Allocation) -> Option<Self> {
-        Some(Self { _handles: None, state: allocation.owner()? })
+        Some(Self { _handles: None, state: allocation.owner()?.into_pool()? })
     }
 
     /// The driver refuses to export a buffer until its pool has been exported once.
@@ -224,7 +208,8 @@ impl MemoryResource for Pool {
     }
 
     fn usage(&self) -> Result<Usage> {
-        self.stats().map(|stats| self.state.usage(stats.live))
+        let entered = &self.gpu().enter()?;
+        self.state.stats(entered).map(|stats| self.state.usage(entered, stats.live))
     }
 
     fn trim(&self) -> Result<usize> {

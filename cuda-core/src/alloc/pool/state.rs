@@ -9,16 +9,19 @@ use cuda_driver::{Access, DevicePtr, HandleTypes, Location, MemoryPool, PoolCoun
 use super::books::{Books, StreamWithPendingFrees};
 use super::builder::{Options, Plan};
 use super::teardown::DroppedPool;
-use crate::base::{MemoryHolder, MemoryKind, Mutex, Rank, Result, Shortage, Usage};
+use crate::base::{
+    Error, ErrorKind, MemoryHolder, MemoryKind, MemoryStats, Mutex, Rank, Result, Shortage, Usage,
+};
 use crate::context::{
-    Cache, Gpu, HostClaim, KeepsSpares, LARGE_ON_HOST, LedgerEntry, SpareLock, pool_addresses,
+    Cache, Drops, Entered, Gpu, HostClaim, KeepsSpares, LARGE_ON_HOST, LedgerEntry, SpareLock,
+    pool_addresses,
 };
 use crate::memory::{Allocation, Devices, Extent, FreeWhen, Freed, Owner, Readiness};
 use crate::runtime::{Device, Stream};
 
 const DEFAULT_POOL: &str = "the driver's default pool";
 
-pub(super) struct PoolState {
+pub(crate) struct PoolState {
     /// Taken by the drop.
     raw: Option<MemoryPool>,
     pub(super) books: SpareLock<Books>,
@@ -48,8 +51,8 @@ impl PoolState {
         let name = options.name();
         gpu.note_pool();
         gpu.shared().run_deferred();
-        let raw = gpu.reserve_addresses(name, addresses, || {
-            MemoryPool::create(gpu.context(), &properties)
+        let raw = gpu.reserve_addresses(&gpu.enter()?, name, addresses, |context| {
+            MemoryPool::create(context, &properties)
         })?;
         raw.set_release_threshold(options.release_threshold as u64)?;
         if options.kind == MemoryKind::Pinned {
@@ -60,9 +63,10 @@ impl PoolState {
 
     pub(super) fn driver_default(device: &Device) -> Result<Self> {
         let gpu = device.gpu();
-        let addresses = pool_addresses(gpu.context().device().total_memory()?);
-        let raw =
-            gpu.reserve_addresses(DEFAULT_POOL, addresses, || gpu.context().default_pool())?;
+        let addresses = pool_addresses(gpu.device().total_memory()?);
+        let raw = gpu.reserve_addresses(&gpu.enter()?, DEFAULT_POOL, addresses, |context| {
+            context.default_pool()
+        })?;
         gpu.ledger().enter_for_good(DEFAULT_POOL, addresses);
         let state = Self::new(gpu, raw, Options::device(None), DEFAULT_POOL, None);
         Ok(state.keeping_open(device.clone()))
@@ -129,8 +133,8 @@ impl PoolState {
         self.entry.is_none()
     }
 
-    pub(super) fn counter(&self, counter: PoolCounter) -> Result<usize> {
-        Ok(self.gpu.with_relaxed_capture(|| self.raw().counter(counter))? as usize)
+    fn counter(&self, entered: &Entered, counter: PoolCounter) -> Result<usize> {
+        Ok(self.gpu.call(entered, |_| self.raw().counter(counter))? as usize)
     }
 
     /// Allocates in the order of a stream that is not capturing.
@@ -140,11 +144,13 @@ impl PoolState {
         if *stream.gpu() != self.gpu {
             self.check_peer(stream.gpu())?;
         }
-        let owner = self.charge(bytes).map_or_else(|| self.charge_again(bytes), Ok)?;
+        let entered = &self.gpu.enter()?;
+        let owner = self.charge(bytes).map_or_else(|| self.charge_again(entered, bytes), Ok)?;
         let is_pinned = self.kind() == MemoryKind::Pinned;
-        let _claim = if is_pinned { self.claim_host_memory(bytes)? } else { None };
-        let allocated = stream.queue().raw().allocate_from(self.raw(), bytes);
-        let address = allocated.or_else(|error| self.recover(stream, bytes, error))?;
+        let _claim = if is_pinned { self.claim_host_memory(entered, bytes)? } else { None };
+        let allocate =
+            || self.gpu.call(entered, |_| stream.queue().raw().allocate_from(self.raw(), bytes));
+        let address = allocate().or_else(|error| self.recover(entered, bytes, error, &allocate))?;
         let extent = Extent { address, bytes, kind: self.kind() };
         // SAFETY: the pool has just allocated this in the stream's order, and is its owner.
         Ok(unsafe { Allocation::owned(stream.outside(), extent, Readiness::StreamOrdered, owner) })
@@ -156,32 +162,34 @@ impl PoolState {
     }
 
     #[cold]
-    fn charge_again(self: &Arc<Self>, bytes: usize) -> Result<Arc<Self>> {
-        self.gpu.shared().run_deferred();
-        let mut charged = 0;
-        let charge = |books: &mut Books| {
-            charged = books.charged();
-            books.charge(bytes).then_some(())
+    fn charge_again(self: &Arc<Self>, entered: &Entered, bytes: usize) -> Result<Arc<Self>> {
+        let charge = || {
+            let mut charged = 0;
+            let owner = SpareLock::take(self, |books| {
+                charged = books.charged();
+                books.charge(bytes).then_some(())
+            });
+            owner.map(|((), owner)| owner).ok_or(charged)
         };
-        SpareLock::take(self, charge).map(|((), owner)| owner).ok_or_else(|| {
-            // The figures are worth less than the error that they belong to.
-            _ = self.process_finished_frees();
-            let usage = self.usage(charged);
-            self.gpu.over_cap(Shortage::of_memory(self.name, bytes, usage))
+        self.gpu.shared().retry_after_drops(entered, charge).map_err(|charged| {
+            self.process_finished_frees(entered);
+            let usage = self.usage(entered, charged);
+            self.gpu.over_cap(entered, Shortage::of_memory(self.name, bytes, usage))
         })
     }
 
     /// Asks the host for what a pinned pool may grow by, each time that its buffers reach a multiple of
     /// the driver's step. `bytes` have been charged, and a failure refunds them.
     #[inline(never)]
-    fn claim_host_memory(&self, bytes: usize) -> Result<Option<HostClaim<'_>>> {
+    fn claim_host_memory(&self, entered: &Entered, bytes: usize) -> Result<Option<HostClaim<'_>>> {
         let live = self.books.with(|books| books.charged());
         if live / LARGE_ON_HOST == live.saturating_sub(bytes) / LARGE_ON_HOST {
             return Ok(None);
         }
-        let claim = self.counter(PoolCounter::Reserved).and_then(|reserved| {
+        let claim = self.counter(entered, PoolCounter::Reserved).and_then(|reserved| {
             let until_next = live.saturating_add(LARGE_ON_HOST - live % LARGE_ON_HOST);
-            let claim = || self.gpu.claim_host_memory_for(self.name, until_next - reserved);
+            let claim =
+                || self.gpu.claim_host_memory_for(entered, self.name, until_next - reserved);
             (until_next > reserved).then(claim).transpose()
         });
         claim.inspect_err(|_| self.books.with(|books| books.refund(bytes)))
@@ -191,60 +199,68 @@ impl PoolState {
     #[cold]
     fn recover(
         &self,
-        stream: &Stream,
+        entered: &Entered,
         bytes: usize,
-        first: cuda_driver::Error,
+        first: Error,
+        allocate: &dyn Fn() -> Result<DevicePtr>,
     ) -> Result<DevicePtr> {
-        let is_short = first.kind() == cuda_driver::ErrorKind::OutOfMemory;
         let on_device = self.kind() == MemoryKind::Device;
-        let again = |has_room: bool| {
-            has_room.then(|| stream.queue().raw().allocate_from(self.raw(), bytes).ok()).flatten()
-        };
-        if let Some(address) = again(is_short && self.trim_to(0).is_ok())
-            .or_else(|| again(is_short && on_device && self.gpu.reclaim(bytes)))
-        {
-            return Ok(address);
+        if first.kind() == ErrorKind::OutOfMemory && self.trim_to(entered, 0).is_ok() {
+            let again = if on_device {
+                self.gpu.with_reclaim(entered, bytes, allocate)
+            } else {
+                allocate()
+            };
+            if again.is_ok() {
+                return again;
+            }
         }
         self.books.with(|books| books.refund(bytes));
-        if !is_short {
-            return Err(first.into());
+        if first.kind() != ErrorKind::OutOfMemory {
+            return Err(first);
         }
-        let shortage = Shortage::of_memory(self.name, bytes, self.holding().usage);
+        let shortage = Shortage::of_memory(self.name, bytes, self.holding(entered).usage);
         Err(if on_device {
-            self.gpu.explain(first, shortage)
+            self.gpu.explain(entered, first, shortage)
         } else {
-            self.gpu.explain_on_host(first, shortage)
+            self.gpu.explain_on_host(entered, first, shortage)
         })
     }
 
-    pub(super) fn usage(&self, live: usize) -> Usage {
-        let idle = self.counter(PoolCounter::Reserved).unwrap_or(0).saturating_sub(live);
+    pub(super) fn stats(&self, entered: &Entered) -> Result<MemoryStats> {
+        self.gpu.shared().settle(Drops::Quick);
+        let reserved = self.counter(entered, PoolCounter::Reserved)?;
+        let peak_reserved = self.counter(entered, PoolCounter::ReservedPeak)?.max(reserved);
+        let (live, peak_live) = self.books.with(|books| books.used_and_peak());
+        let address_space = self.entry.as_ref().map_or(0, LedgerEntry::bytes);
+        Ok(MemoryStats { live, peak_live, reserved, peak_reserved, address_space, cap: self.cap() })
+    }
+
+    pub(super) fn usage(&self, entered: &Entered, live: usize) -> Usage {
+        let idle = self.counter(entered, PoolCounter::Reserved).unwrap_or(0).saturating_sub(live);
         let awaiting_free = self.books.with(|books| books.awaiting_free()).min(idle);
         Usage { live, awaiting_free, cached: idle - awaiting_free, cap: self.cap() }
     }
 
-    pub(super) fn trim_to(&self, keep: usize) -> Result<usize> {
-        let before = self.counter(PoolCounter::Reserved)?;
-        self.process_finished_frees()?;
-        self.gpu.with_relaxed_capture(|| self.raw().trim_to(keep))?;
-        Ok(before.saturating_sub(self.counter(PoolCounter::Reserved)?))
+    pub(super) fn trim_to(&self, entered: &Entered, keep: usize) -> Result<usize> {
+        let before = self.counter(entered, PoolCounter::Reserved)?;
+        self.process_finished_frees(entered);
+        self.gpu.call(entered, |_| self.raw().trim_to(keep))?;
+        Ok(before.saturating_sub(self.counter(entered, PoolCounter::Reserved)?))
     }
 
     /// Synchronises the streams that have finished, which is how the driver learns that their frees
-    /// have run, and forgets them.
+    /// have run, and forgets them. The others are tried again later.
     #[cold]
-    fn process_finished_frees(&self) -> Result<()> {
-        self.gpu.with_relaxed_capture(|| {
-            for (_, StreamWithPendingFrees { queue, bytes }) in
-                self.books.with(|books| books.frees.take_all())
-            {
-                if !(queue.is_idle().unwrap_or(false) && queue.synchronize().is_ok()) {
-                    self.books.with(|books| books.add_frees(&queue, bytes));
-                }
+    fn process_finished_frees(&self, entered: &Entered) {
+        for (_, StreamWithPendingFrees { queue, bytes }) in
+            self.books.with(|books| books.frees.take_all())
+        {
+            if !(queue.is_idle(entered).unwrap_or(false) && queue.synchronize(entered).is_ok()) {
+                self.books.with(|books| books.add_frees(&queue, bytes));
             }
-            self.books.with(Books::note_pruned);
-            Result::<()>::Ok(())
-        })
+        }
+        self.books.with(Books::note_pruned);
     }
 }
 
@@ -263,7 +279,11 @@ impl KeepsSpares for PoolState {
 
 impl Owner for PoolState {
     fn devices(&self) -> Option<Devices> {
-        Some(Devices::only(self.gpu.context().device().id()))
+        Some(Devices::only(self.gpu.device().id()))
+    }
+
+    fn into_pool(self: Arc<Self>) -> Option<Arc<Self>> {
+        Some(self)
     }
 
     fn admit_discard(&self) -> bool {
@@ -277,27 +297,27 @@ impl Owner for PoolState {
 
     fn free(self: Arc<Self>, freed: Freed<'_>) -> Result<()> {
         let queue = freed.stream().queue();
+        let entered = &queue.gpu().enter()?;
         // SAFETY: `freed` shows that the allocation is gone and the stream ordered. The teardown
         // synchronises the stream, because it is in the books.
-        unsafe { queue.raw().free(freed.address())? };
+        queue.gpu().call(entered, |_| unsafe { queue.raw().free(freed.address()) })?;
         let prunes = |books: &mut Books| books.note_free(queue, freed.bytes()).then_some(());
         if let Some(((), pool)) = SpareLock::give(self, prunes) {
-            // Streams that could not be forgotten now are tried again later.
-            _ = pool.process_finished_frees();
+            pool.process_finished_frees(entered);
         }
         Ok(())
     }
 }
 
 impl Cache for PoolState {
-    fn holding(&self) -> MemoryHolder {
-        let usage = self.usage(self.books.with(|books| books.used_and_peak().0));
+    fn holding(&self, entered: &Entered) -> MemoryHolder {
+        let usage = self.usage(entered, self.books.with(|books| books.used_and_peak().0));
         MemoryHolder { kind: self.kind(), ..MemoryHolder::new(self.name, usage) }
     }
 
-    fn release_idle(self: Arc<Self>) -> Result<usize> {
+    fn release_idle(&self, entered: &Entered) -> Result<usize> {
         // What other libraries keep in the driver's pool is not ours to release.
-        if self.is_driver_default() { Ok(0) } else { self.trim_to(0) }
+        if self.is_driver_default() { Ok(0) } else { self.trim_to(entered, 0) }
     }
 }
 

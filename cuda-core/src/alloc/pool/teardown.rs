@@ -4,7 +4,7 @@ use cuda_driver::{Access, Location, MemoryPool, PoolCounter};
 
 use super::books::StreamWithPendingFrees;
 use crate::base::{Error, ErrorKind, Result};
-use crate::context::{Gpu, LedgerEntry, Teardown, Ticket};
+use crate::context::{Entered, Gpu, LedgerEntry, Teardown, Ticket, first_pending};
 use crate::runtime::Device;
 
 /// A pool that nothing refers to any more. Dropping this destroys it once all of its frees have run.
@@ -24,21 +24,21 @@ pub(super) struct DroppedPool {
 }
 
 impl Teardown for DroppedPool {
-    fn would_wait(&self) -> bool {
-        self.frees.iter().any(|(work, _)| work.is_pending())
+    fn pending_work(&self, entered: &Entered) -> Option<Ticket> {
+        first_pending(entered, self.frees.iter().map(|(work, _)| work.clone()))
     }
 }
 
 impl DroppedPool {
-    fn make_ready(&self, raw: &MemoryPool) -> Result<()> {
+    fn make_ready(&self, entered: &Entered, raw: &MemoryPool) -> Result<()> {
         for (work, StreamWithPendingFrees { queue, .. }) in &self.frees {
             // The stream's later work is waited for only if the driver has yet to process the frees.
-            let has_later_work = work.is_known_finished() && !queue.is_idle()?;
+            let has_later_work = work.is_known_finished() && !queue.is_idle(entered)?;
             if !(has_later_work && trims_to_nothing(raw)?) {
-                queue.synchronize()?;
+                queue.synchronize(entered)?;
             }
         }
-        if self.has_buffers || !self.foreign_frees_have_run(raw)? {
+        if self.has_buffers || !self.foreign_frees_have_run(entered, raw)? {
             let problem = "a pool was leaked, since some of its memory has not been freed";
             return Err(Error::of(ErrorKind::InUse, problem));
         }
@@ -47,14 +47,15 @@ impl DroppedPool {
     }
 
     /// We do not know the streams of other code, so the context is drained if some memory stays.
-    fn foreign_frees_have_run(&self, raw: &MemoryPool) -> Result<bool> {
+    fn foreign_frees_have_run(&self, entered: &Entered, raw: &MemoryPool) -> Result<bool> {
         Ok(!self.is_lent
             || trims_to_nothing(raw)?
-            || (self.gpu.drain()? && raw.counter(PoolCounter::Used)? == 0))
+            || (self.gpu.drain(entered)? && raw.counter(PoolCounter::Used)? == 0))
     }
 
     fn destroy(&self, raw: MemoryPool, entry: LedgerEntry) -> Result<()> {
-        if let Err(error) = self.gpu.with_relaxed_capture(|| self.make_ready(&raw)) {
+        let make_ready = |entered| self.gpu.call(&entered, |_| self.make_ready(&entered, &raw));
+        if let Err(error) = self.gpu.enter().and_then(make_ready) {
             // The address space stays taken.
             std::mem::forget((raw, entry));
             return Err(error);

@@ -12,6 +12,7 @@ use crate::base::{Error, ErrorKind, Result};
 use crate::context::Label;
 use crate::memory::byte_size;
 use crate::runtime::{Device, Stream};
+use crate::sleep::SleepState;
 
 /// Options for a [`VirtualBuffer`]. One builder can build many buffers.
 #[derive(Debug, Clone)]
@@ -110,15 +111,21 @@ impl<T: Pod> VirtualBufferBuilder<T> {
         let grants = self.grants(spec.location)?;
         let alignment = self.checked_alignment(spec.granularity)?;
         let bytes = byte_size::<T>(self.reserve)?.max(1).next_multiple_of(spec.size);
-        let reserve = || Reservation::reserve(spec.gpu.context(), bytes, alignment, self.hint);
-        let addresses = Addresses::from(spec.gpu.reserve_addresses(HOLDER, bytes, reserve)?);
+        let reserve = |context: &_| Reservation::reserve(context, bytes, alignment, self.hint);
+        let addresses = Addresses::from(spec.gpu.reserve_addresses(
+            &spec.gpu.enter()?,
+            HOLDER,
+            bytes,
+            reserve,
+        )?);
 
         let staging = stream.device().staging().clone();
-        let backing =
-            Backing::new(supply, grants, alignment, addresses, self.label.clone(), staging);
+        let sleep = SleepState::new(stream.gpu());
+        let (label, gate) = (self.label.clone(), sleep.gate().clone());
+        let backing = Backing::new(supply, grants, alignment, addresses, label, staging, gate);
         let buffer = backing.empty_buffer(stream)?;
         if let Some(pages) = backing.supply.pool() {
-            buffer.allocation().resource().put_behind(pages.gate.clone())?;
+            buffer.allocation().resource().put_behind(pages.sleep.gate().clone())?;
             pages.add_buffer(&backing);
         }
         if self.access == Access::Read {
@@ -126,7 +133,7 @@ impl<T: Pod> VirtualBufferBuilder<T> {
         }
         buffer.allocation().resource().set_own_gate(backing.gate.clone());
         buffer.allocation().resource().set_element_bytes(0);
-        Ok(VirtualBuffer { backing, buffer, backup: None, exported: false, is_broken: false })
+        Ok(VirtualBuffer { backing, buffer, sleep, exported: false })
     }
 
     fn supply(&self) -> Result<Supply> {

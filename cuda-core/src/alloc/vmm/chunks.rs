@@ -8,7 +8,7 @@ use cuda_driver::{DeviceAttribute, HandleTypes, Location, PhysicalMemory, Physic
 use super::page_pool::Pages;
 use super::space::HOLDER;
 use crate::base::{Error, ErrorKind, MemoryHolder, MemoryKind, Result, Shortage, Usage, slow_path};
-use crate::context::Gpu;
+use crate::context::{Entered, Gpu};
 
 /// The options that buffers and page pools share, as the user gave them.
 #[derive(Debug, Clone, Copy, Default)]
@@ -125,7 +125,7 @@ impl ChunkOptions {
                 let total = device.total_memory()?;
                 (device, total)
             }
-            _ => (gpu.context().device().clone(), host_memory()),
+            _ => (gpu.device().clone(), host_memory()),
         };
         self.check_support(&device)?;
 
@@ -232,38 +232,39 @@ impl ChunkSpec {
     }
 
     /// Creates all `count` chunks, or none. Hold no lock.
-    pub(super) fn create(&self, count: usize) -> Result<Vec<Arc<PhysicalMemory>>, Refusal> {
+    pub(super) fn create(
+        &self,
+        entered: &Entered,
+        count: usize,
+    ) -> Result<Vec<Arc<PhysicalMemory>>, Refusal> {
         let _span = slow_path!("grow", holder = HOLDER, bytes = count.saturating_mul(self.size));
         if count.saturating_mul(self.size) > self.ceiling {
             return Err(Refusal::TooLarge);
         }
         let is_pinned = count > 0 && self.kind() == MemoryKind::Pinned;
-        let claim = is_pinned.then(|| self.gpu.claim_host_memory(count * self.size));
+        let claim = is_pinned.then(|| self.gpu.claim_host_memory(entered, count * self.size));
         let _claim = claim.transpose().map_err(Refusal::Driver)?;
-        let create = || PhysicalMemory::create(self.gpu.context(), self.size, &self.properties);
-        let create_all = || (0..count).map(|_| create().map(Arc::new)).collect();
-        let created: Result<_> = cuda_driver::Result::map_err(create_all(), Error::from);
-        match created {
-            Err(error) if self.reclaims(&error, count) => {
-                Ok(create_all().map_err(|it| Refusal::Driver(it.into()))?)
-            }
-            created => created.map_err(Refusal::Driver),
-        }
-    }
-
-    /// Whether memory that was refused with `error` is worth asking for again.
-    fn reclaims(&self, error: &Error, count: usize) -> bool {
+        let create =
+            || PhysicalMemory::create(self.gpu.context(entered), self.size, &self.properties);
+        let create_all = || (0..count).map(|_| Ok(Arc::new(create()?))).collect();
         let is_ours = self.location == self.gpu.location();
-        error.kind() == ErrorKind::OutOfMemory && is_ours && self.gpu.reclaim(count * self.size)
+        let created = if is_ours {
+            self.gpu.with_reclaim(entered, count * self.size, create_all)
+        } else {
+            create_all()
+        };
+        created.map_err(Refusal::Driver)
     }
 
     /// It calls the user's hook, so hold no lock.
-    pub(super) fn explain(&self, refusal: Refusal, shortage: Shortage) -> Error {
+    pub(super) fn explain(&self, entered: &Entered, refusal: Refusal, shortage: Shortage) -> Error {
         match (refusal, self.location) {
-            (Refusal::OverCap, _) => self.gpu.over_cap(shortage),
-            (Refusal::TooLarge, location) => self.gpu.too_large(shortage, location),
-            (Refusal::Driver(error), Location::Device(_)) => self.gpu.explain(error, shortage),
-            (Refusal::Driver(error), _) => self.gpu.explain_on_host(error, shortage),
+            (Refusal::OverCap, _) => self.gpu.over_cap(entered, shortage),
+            (Refusal::TooLarge, location) => self.gpu.too_large(entered, shortage, location),
+            (Refusal::Driver(error), Location::Device(_)) => {
+                self.gpu.explain(entered, error, shortage)
+            }
+            (Refusal::Driver(error), _) => self.gpu.explain_on_host(entered, error, shortage),
         }
     }
 }
@@ -283,10 +284,10 @@ impl Supply {
     }
 
     /// Takes all `count` chunks, or none, for a buffer that already has `held`.
-    pub(super) fn take(&self, count: usize, held: usize) -> Result<Vec<Chunk>> {
+    pub(super) fn take(&self, entered: &Entered, count: usize, held: usize) -> Result<Vec<Chunk>> {
         let spec = match self {
             Self::Driver(spec) => spec,
-            Self::Pool(pages) => return pages.take(count),
+            Self::Pool(pages) => return pages.take(entered, count),
         };
         let shortage = Shortage {
             resource: HOLDER,
@@ -294,7 +295,9 @@ impl Supply {
             addresses: 0,
             usage: Usage { live: held * spec.size, ..Usage::default() },
         };
-        let created = spec.create(count).map_err(|refusal| spec.explain(refusal, shortage))?;
+        let created = spec
+            .create(entered, count)
+            .map_err(|refusal| spec.explain(entered, refusal, shortage))?;
         Ok(created
             .into_iter()
             .map(|memory| Chunk { memory, pool: None, leaves_pool: false, is_recycled: false })

@@ -14,6 +14,7 @@ use super::chunks::{Chunk, Placeholder};
 use super::space::Run;
 use crate::backing::{MappedRun, ReplaceError};
 use crate::base::{Error, ErrorKind, Result};
+use crate::context::{Entered, Phase};
 use crate::memory::{Bar, Resource};
 
 pub(super) const BROKEN: Bar = Bar(
@@ -48,7 +49,8 @@ impl<T: Pod> VirtualBuffer<T> {
     /// [`ErrorKind::Asleep`], a range out of bounds, [`ErrorKind::NotSupported`] for a buffer on the
     /// host, or [`ErrorKind::InUse`] for one that has been exported. The buffer is then unchanged.
     pub fn decommit(&mut self, range: impl RangeBounds<usize>) -> Result<()> {
-        let (_pass, bytes, size) = (self.begin_change()?, self.bytes_of(range)?, self.chunk_size());
+        let (entered, _pass) = self.begin_change()?;
+        let (bytes, size) = (self.bytes_of(range)?, self.chunk_size());
         self.check_may_share_chunk()?;
         let is_to_end = bytes.end == self.view().byte_len();
         let end = if is_to_end { self.chunk_count() } else { bytes.end / size };
@@ -62,7 +64,7 @@ impl<T: Pod> VirtualBuffer<T> {
         let memories =
             vec![placeholder.expect("the first chunk is committed").memory.clone(); chunks.len()];
         drop(space);
-        self.remap(chunks.start, &memories, &[], |resource| {
+        self.remap(&entered, chunks.start, &memories, &[], |resource| {
             resource.note_uncommitted(chunks.start * size..chunks.end * size);
         })?;
 
@@ -73,7 +75,11 @@ impl<T: Pod> VirtualBuffer<T> {
         if run.placeholder.is_none() {
             run.placeholder = Some(Placeholder::new(released.swap_remove(0)));
             // Not before the remapping, which must be able to fail and change nothing.
-            self.backing.gpu().report(self.backing.zero_chunks(&run.mapped, &[chunks.start]));
+            self.backing.gpu().report(self.backing.zero_chunks(
+                &entered,
+                &run.mapped,
+                &[chunks.start],
+            ));
         }
         self.backing.note_run(run);
         Ok(())
@@ -89,7 +95,8 @@ impl<T: Pod> VirtualBuffer<T> {
     /// [`ErrorKind::OutOfMemory`], [`ErrorKind::Asleep`], or a range out of bounds. The buffer is then
     /// unchanged.
     pub fn commit(&mut self, range: impl RangeBounds<usize>) -> Result<()> {
-        let (_pass, bytes, size) = (self.begin_change()?, self.bytes_of(range)?, self.chunk_size());
+        let (entered, _pass) = self.begin_change()?;
+        let (bytes, size) = (self.bytes_of(range)?, self.chunk_size());
         let chunks = self.narrow(bytes.start / size..bytes.end.div_ceil(size), Option::is_none);
         if bytes.is_empty() || chunks.is_empty() {
             return Ok(());
@@ -98,7 +105,7 @@ impl<T: Pod> VirtualBuffer<T> {
         let held =
             Vec::from_iter(self.backing.space().run.chunks[chunks.clone()].iter().map(memory_of));
         let lacking = held.iter().filter(|memory| memory.is_none()).count();
-        let new = self.supply().take(lacking, self.mapped_bytes() / size)?;
+        let new = self.supply().take(&entered, lacking, self.mapped_bytes() / size)?;
         let (mut unused, mut memories, mut recycled) = (new.iter(), Vec::new(), Vec::new());
         for memory in held {
             memories.push(memory.unwrap_or_else(|| {
@@ -107,7 +114,7 @@ impl<T: Pod> VirtualBuffer<T> {
                 chunk.memory.clone()
             }));
         }
-        self.remap(chunks.start, &memories, &recycled, |resource| {
+        self.remap(&entered, chunks.start, &memories, &recycled, |resource| {
             resource.note_committed(chunks.start * size..chunks.end * size);
         })?;
 
@@ -151,22 +158,20 @@ impl<T: Pod> VirtualBuffer<T> {
     /// Maps `memories` from the chunk `first` on, and zeroes those at the places `recycled`. On success
     /// it calls `note`, before any replay can go on.
     fn remap(
-        &mut self,
+        &self,
+        entered: &Entered,
         first: usize,
         memories: &[Arc<PhysicalMemory>],
         recycled: &[usize],
         note: impl FnOnce(&Resource),
     ) -> Result<()> {
         let (resource, backing) = (self.buffer.allocation().resource(), &self.backing);
-        resource.while_unused(|| {
-            backing.gate.close();
+        resource.while_unused(entered, || {
+            let _remapping = backing.gate.lock_for_remapping();
             let space = &mut *backing.space();
-            let zero = |new: &MappedRun| backing.zero_chunks(new, recycled);
+            let zero = |new: &MappedRun| backing.zero_chunks(entered, new, recycled);
             let replaced =
                 space.run.mapped.replace(&space.addresses, first, memories, &backing.grants, zero);
-            if !matches!(replaced, Err(ReplaceError::CutShort(_))) {
-                backing.gate.open();
-            }
             match replaced {
                 Ok(()) => {
                     note(resource);
@@ -175,7 +180,8 @@ impl<T: Pod> VirtualBuffer<T> {
                 Err(ReplaceError::Unchanged(error)) => Err(error),
                 Err(ReplaceError::CutShort(error)) => {
                     resource.set_bar(Some(BROKEN));
-                    (self.is_broken, space.run) = (true, Run::default());
+                    backing.gate.set_phase(Phase::Broken);
+                    space.run = Run::default();
                     backing.note_run(&mut space.run);
                     Err(error)
                 }

@@ -9,7 +9,7 @@ use super::VirtualBuffer;
 use super::space::{HOLDER, Run, map};
 use crate::backing::Addresses;
 use crate::base::{Error, ErrorKind, Result, Shortage};
-use crate::context::Pass;
+use crate::context::{Entered, Pass};
 use crate::memory::byte_size;
 
 /// Where a [`VirtualBuffer`] found the addresses to grow into.
@@ -66,10 +66,13 @@ impl<T: Pod> VirtualBuffer<T> {
     /// [`ErrorKind::OutOfMemory`], [`ErrorKind::Asleep`], or [`ErrorKind::InUse`] if the buffer
     /// would have to move while a graph holds it. The buffer is then unchanged.
     pub fn grow(&mut self, count: usize) -> Result<Growth> {
-        let (_pass, goal) = (self.begin_change()?, self.goal(count, Pages::Committed)?);
-        match self.addresses_in_place(goal) {
-            Ok(addresses) => self.prepare(goal, addresses).map(|ready| self.extend(ready)),
-            Err(_) => self.relocate(goal).map(|()| Growth::Moved),
+        let (entered, _pass) = self.begin_change()?;
+        let goal = self.goal(count, Pages::Committed)?;
+        match self.addresses_in_place(&entered, goal) {
+            Ok(addresses) => {
+                self.prepare(&entered, goal, addresses).map(|ready| self.extend(ready))
+            }
+            Err(_) => self.relocate(&entered, goal).map(|()| Growth::Moved),
         }
     }
 
@@ -135,14 +138,21 @@ impl<T: Pod> VirtualBuffer<T> {
     }
 
     fn prepare_in_place(&self, count: usize, pages: Pages) -> Result<Extension> {
-        let (_pass, goal) = (self.begin_change()?, self.goal(count, pages)?);
-        let addresses = self.addresses_in_place(goal).map_err(|why| self.explain(why, goal))?;
-        Ok(Extension { _pass, ..self.prepare(goal, addresses)? })
+        let (entered, _pass) = self.begin_change()?;
+        let goal = self.goal(count, pages)?;
+        let addresses = self
+            .addresses_in_place(&entered, goal)
+            .map_err(|why| self.explain(&entered, why, goal))?;
+        Ok(Extension { _pass, ..self.prepare(&entered, goal, addresses)? })
     }
 
     /// `None` if the reservation is enough. Otherwise it asks to double that, and halves the
     /// request while the driver refuses, down to what the goal needs.
-    fn addresses_in_place(&self, goal: Goal) -> Result<Option<Addresses>, Blocked> {
+    fn addresses_in_place(
+        &self,
+        entered: &Entered,
+        goal: Goal,
+    ) -> Result<Option<Addresses>, Blocked> {
         let (reserved, gpu) = (self.address_space(), self.backing.gpu());
         if goal.bytes <= reserved {
             return Ok(None);
@@ -150,7 +160,7 @@ impl<T: Pod> VirtualBuffer<T> {
         let (addresses, least) = (self.backing.space().addresses.clone(), goal.bytes - reserved);
         let mut bytes = least.max(reserved);
         loop {
-            match addresses.extended(gpu, bytes) {
+            match addresses.extended(gpu.context(entered), bytes) {
                 Ok(Some(addresses)) => return Ok(Some(addresses)),
                 _ if bytes > least => {
                     bytes = (bytes / 2).next_multiple_of(self.chunk_size()).max(least);
@@ -161,7 +171,7 @@ impl<T: Pod> VirtualBuffer<T> {
         }
     }
 
-    fn explain(&self, blocked: Blocked, goal: Goal) -> Error {
+    fn explain(&self, entered: &Entered, blocked: Blocked, goal: Goal) -> Error {
         let (reserved, needed) = (self.address_space(), goal.bytes);
         match blocked {
             Blocked::Taken => Error::of(
@@ -171,37 +181,47 @@ impl<T: Pod> VirtualBuffer<T> {
                  the addresses after those are taken; reserve more, or let it move"
                 ),
             ),
-            Blocked::Refused(error) => {
-                self.backing.gpu().explain(error, Shortage::of_addresses(HOLDER, needed - reserved))
-            }
+            Blocked::Refused(error) => self.backing.gpu().explain(
+                entered,
+                error,
+                Shortage::of_addresses(HOLDER, needed - reserved),
+            ),
         }
     }
 
-    fn prepare(&self, goal: Goal, addresses: Option<Addresses>) -> Result<Extension> {
+    fn prepare(
+        &self,
+        entered: &Entered,
+        goal: Goal,
+        addresses: Option<Addresses>,
+    ) -> Result<Extension> {
         let (held, size) = (self.chunk_count(), self.chunk_size());
         let (count, mut run) = ((goal.bytes / size).saturating_sub(held), Run::default());
         if count > 0 {
             let memories;
-            (run, memories) = self.take_chunks(count, goal.pages)?;
+            (run, memories) = self.take_chunks(entered, count, goal.pages)?;
             let within =
                 addresses.clone().unwrap_or_else(|| self.backing.space().addresses.clone());
             let map = || map(&within, held * size, memories.iter().cloned(), &self.backing.grants);
             // On Windows a shortage may show only now.
             let shortage = Shortage::of_memory(HOLDER, count * size, Default::default());
-            let (gpu, bytes) = (self.backing.gpu(), shortage.bytes);
-            let mapped = match map() {
-                Err(error) if error.kind() == ErrorKind::OutOfMemory && gpu.reclaim(bytes) => map(),
-                mapped => mapped,
-            };
-            run.mapped = mapped.map_err(|error| gpu.explain(error, shortage))?;
-            self.backing.zero_chunks(&run.mapped, &run.recycled())?;
+            let gpu = self.backing.gpu();
+            let mapped = gpu.with_reclaim(entered, shortage.bytes, map);
+            run.mapped = mapped.map_err(|error| gpu.explain(entered, error, shortage))?;
+            self.backing.zero_chunks(entered, &run.mapped, &run.recycled())?;
         }
         Ok(Extension { len: goal.len, run, addresses, _pass: None })
     }
 
     /// A run that is not yet mapped, and what to map for it.
-    fn take_chunks(&self, count: usize, pages: Pages) -> Result<(Run, Vec<Arc<PhysicalMemory>>)> {
-        let take = |count| self.supply().take(count, self.mapped_bytes() / self.chunk_size());
+    fn take_chunks(
+        &self,
+        entered: &Entered,
+        count: usize,
+        pages: Pages,
+    ) -> Result<(Run, Vec<Arc<PhysicalMemory>>)> {
+        let take =
+            |count| self.supply().take(entered, count, self.mapped_bytes() / self.chunk_size());
         let uncommitted = || std::iter::repeat_with(|| None).take(count);
         let placeholder = self.backing.space().run.placeholder.as_ref().map(|it| it.memory.clone());
         let run = match (pages, placeholder) {
@@ -230,22 +250,24 @@ impl<T: Pod> VirtualBuffer<T> {
         if old.is_some() { Growth::Adjacent } else { Growth::InReservation }
     }
 
-    fn relocate(&mut self, goal: Goal) -> Result<()> {
+    fn relocate(&mut self, entered: &Entered, goal: Goal) -> Result<()> {
         self.check_no_graph("move to find more addresses")?;
         let (backing, held) = (self.backing.clone(), self.chunk_count());
         let gpu = backing.gpu();
-        let reserve = |bytes| Reservation::reserve(gpu.context(), bytes, backing.alignment, None);
+        let reserve =
+            |bytes| Reservation::reserve(gpu.context(entered), bytes, backing.alignment, None);
         let addresses = Addresses::from(match goal.bytes.checked_mul(2).map(reserve) {
             Some(Ok(ample)) => ample,
-            _ => gpu.reserve_addresses(HOLDER, goal.bytes, || reserve(goal.bytes))?,
+            _ => gpu.reserve_addresses(entered, HOLDER, goal.bytes, |_| reserve(goal.bytes))?,
         });
-        let (mut run, new) = self.take_chunks(goal.bytes / self.chunk_size() - held, goal.pages)?;
+        let (mut run, new) =
+            self.take_chunks(entered, goal.bytes / self.chunk_size() - held, goal.pages)?;
         let old = Vec::from_iter(backing.space().run.memories());
         run.mapped = map(&addresses, 0, old.into_iter().chain(new), &backing.grants)?;
         let recycled = Vec::from_iter(run.recycled().into_iter().map(|place| held + place));
-        backing.zero_chunks(&run.mapped, &recycled)?;
+        backing.zero_chunks(entered, &run.mapped, &recycled)?;
         if held > 0 {
-            self.allocation().resource().wait_until_unused()?;
+            self.allocation().resource().wait_until_unused(entered)?;
         }
         // The last step that can fail, and one call, so the old range is whole or gone.
         backing.space().run.mapped.truncate(0)?;

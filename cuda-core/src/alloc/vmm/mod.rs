@@ -25,10 +25,10 @@ pub use grow::Growth;
 pub use page_pool::{PagePool, PagePoolBuilder};
 use space::Backing;
 
-use crate::backing::Backup;
 use crate::base::{Error, ErrorKind, MemoryKind, Result, close};
 use crate::memory::{Allocation, Buffer, View, ViewMut, element_methods};
 use crate::runtime::Stream;
+use crate::sleep::SleepState;
 
 /// A buffer that grows without copying, shrinks, and can give up its memory but keep its address.
 ///
@@ -52,11 +52,9 @@ use crate::runtime::Stream;
 pub struct VirtualBuffer<T> {
     backing: Arc<Backing>,
     buffer: Buffer<T>,
-    /// What it is to wake with, while it is asleep.
-    backup: Option<Backup>,
+    /// For its own sleeps, apart from its page pool's.
+    sleep: SleepState,
     exported: bool,
-    /// It has lost mappings that could not be put back, and is barred for good.
-    is_broken: bool,
 }
 
 static_assertions::assert_impl_all!(VirtualBuffer<f32>: Send, Sync);
@@ -129,7 +127,7 @@ impl<T: Pod> VirtualBuffer<T> {
     /// [`ErrorKind::Asleep`], or [`ErrorKind::InvalidArgument`] if there are fewer elements. The buffer
     /// is then unchanged.
     pub fn shrink(&mut self, count: usize) -> Result<()> {
-        let _pass = self.begin_change()?;
+        let (entered, _pass) = self.begin_change()?;
         let len = self.len().checked_sub(count).ok_or_else(|| {
             Error::invalid(format!("a buffer of {} elements cannot shrink by {count}", self.len()))
         })?;
@@ -138,7 +136,7 @@ impl<T: Pod> VirtualBuffer<T> {
         }
         let kept = (len * size_of::<T>()).div_ceil(self.chunk_size());
         if kept < self.chunk_count() {
-            self.allocation().resource().wait_until_unused()?;
+            self.allocation().resource().wait_until_unused(&entered)?;
             self.truncate(kept)?;
         }
         self.set_len(len);
@@ -156,11 +154,11 @@ impl<T: Pod> VirtualBuffer<T> {
         &mut self,
         export: impl Fn(&cuda_driver::PhysicalMemory) -> Result<H>,
     ) -> Result<Vec<H>> {
-        let _pass = self.begin_change()?;
+        let (entered, _pass) = self.begin_change()?;
         if self.backing.space().run.uncommitted > 0 {
             return Err(Error::invalid("only a buffer that is all committed can be exported"));
         }
-        self.zero_tail()?;
+        self.zero_tail(&entered)?;
         let run = &mut self.backing.space().run;
         let handles = run.memories().map(|memory| export(&memory)).collect::<Result<_>>()?;
         run.chunks.iter_mut().flatten().for_each(|chunk| chunk.leaves_pool = true);
@@ -171,7 +169,7 @@ impl<T: Pod> VirtualBuffer<T> {
     /// Zeroes the last chunk past the elements, where a shrink may have left some. If that chunk has
     /// been exported already, an importer may count those among its own.
     #[cfg(target_os = "linux")]
-    fn zero_tail(&self) -> Result<()> {
+    fn zero_tail(&self, entered: &crate::context::Entered) -> Result<()> {
         let tail = self.view().byte_len()..self.chunk_count() * self.chunk_size();
         let is_exported = |chunk: &chunks::Chunk| chunk.leaves_pool;
         let is_shared =
@@ -179,8 +177,8 @@ impl<T: Pod> VirtualBuffer<T> {
         if tail.is_empty() || is_shared {
             return Ok(());
         }
-        self.allocation().resource().wait_until_unused()?;
-        self.backing.zero(&self.backing.space().run.mapped, &[tail])
+        self.allocation().resource().wait_until_unused(entered)?;
+        self.backing.zero(entered, &self.backing.space().run.mapped, &[tail])
     }
 
     fn allocation(&self) -> &Allocation {
@@ -212,7 +210,7 @@ impl<T> fmt::Debug for VirtualBuffer<T> {
             .field("element", &std::any::type_name::<T>())
             .field("len", &self.buffer.len_of_any())
             .field("address", &self.buffer.allocation().start())
-            .field("asleep", &self.backup.is_some())
+            .field("asleep", &self.sleep.is_asleep())
             .finish_non_exhaustive()
     }
 }

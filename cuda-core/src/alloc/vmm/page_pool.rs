@@ -2,20 +2,21 @@
 
 use std::marker::PhantomData;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use cuda_driver::{HandleTypes, Location, PhysicalMemory};
 
 use super::chunks::{Chunk, ChunkOptions, ChunkSpec, Refusal, chunk_setters};
-use super::pool_sleep::Sleepers;
 use super::sleep::POOL_ASLEEP;
 use super::space::Backing;
 use crate::alloc::{CapDecided, CapUndecided};
 use crate::backing::Staging;
 use crate::base::{
-    Backoff, Cap, Error, MemoryHolder, Mutex, Rank, Result, Shortage, Usage, close, slow_path,
+    Cap, Error, FairRwLock, MemoryHolder, Mutex, Rank, Result, Shortage, Usage, close, slow_path,
 };
-use crate::context::{Cache, Gate, Guarded, Label, Phase, Teardown, push_weak};
+use crate::context::{Cache, Drops, Entered, Guarded, Label, Teardown, push_weak};
 use crate::runtime::Device;
+use crate::sleep::SleepState;
 
 pub(super) const NAME: &str = "a page pool";
 
@@ -60,20 +61,18 @@ static_assertions::assert_impl_all!(PagePoolBuilder: Send, Sync);
 pub(super) struct Pages {
     pub(super) spec: ChunkSpec,
     pub(super) stock: Guarded<Mutex<Stock>>,
-    /// Stands before all of its buffers while it sleeps.
-    pub(super) gate: Arc<Gate>,
+    /// Shared by the threads that are creating or releasing chunks. It is taken and let go under
+    /// that lock.
+    in_flight: FairRwLock,
+    pub(super) sleep: SleepState,
     pub(super) staging: Arc<Staging>,
 }
 
 pub(super) struct Stock {
-    pub(super) phase: Phase,
     pub(super) buffers: Vec<Weak<Backing>>,
-    pub(super) sleepers: Sleepers,
     idle: Vec<IdleChunk>,
     /// The chunks, idle or not.
     cap: Cap,
-    /// Threads that are creating or releasing chunks, with the lock open.
-    operations_in_flight: usize,
 }
 
 struct IdleChunk {
@@ -118,12 +117,12 @@ impl PagePoolBuilder<CapDecided> {
             )));
         }
         let cap = Cap::new(Some(most_chunks * spec.size));
-        let (buffers, sleepers, idle) = Default::default();
-        let stock =
-            Stock { phase: Phase::Awake, buffers, sleepers, idle, cap, operations_in_flight: 0 };
+        let stock = Stock { buffers: Vec::new(), idle: Vec::new(), cap };
         let stock = spec.gpu.guard(Mutex::new(Rank::PagePool, stock));
         let staging = self.device.staging().clone();
-        let pages = Arc::new(Pages { stock, gate: Arc::default(), staging, spec });
+        let sleep = SleepState::new(&spec.gpu);
+        let pages =
+            Arc::new(Pages { stock, in_flight: FairRwLock::default(), sleep, staging, spec });
         self.device.gpu().add_cache(&pages, self.label);
         Ok(PagePool(pages))
     }
@@ -150,7 +149,7 @@ impl PagePool {
         if self.is_asleep() {
             return Err(POOL_ASLEEP.into());
         }
-        let chunks = self.0.obtain(bytes.div_ceil(self.chunk_size()))?;
+        let chunks = self.0.obtain(&self.0.spec.gpu.enter()?, bytes.div_ceil(self.chunk_size()))?;
         self.0.stock.lock().idle.extend(chunks);
         Ok(())
     }
@@ -158,12 +157,13 @@ impl PagePool {
     /// Returns the idle chunks to the device, and says how many bytes that was.
     pub fn trim(&self) -> Result<usize> {
         self.0.spec.gpu.shared().run_deferred();
-        self.0.clone().release_idle()
+        self.0.release_idle(&self.0.spec.gpu.enter()?)
     }
 
     /// The bytes in buffers and idle, and the cap in whole chunks.
     pub fn usage(&self) -> Result<Usage> {
-        Ok(self.0.usage(&*self.0.stock.enter(self.0.spec.gpu.driver())?))
+        self.0.spec.gpu.shared().settle(Drops::Quick);
+        Ok(self.0.usage(&*self.0.stock.lock_unless_forked(self.0.spec.gpu.driver())?))
     }
 
     /// Drops this handle. If it is the last owner, returns the error that dropping sends to the
@@ -185,33 +185,35 @@ impl Pages {
     }
 
     /// Takes `count` chunks out of the stock, creating those that it lacks with the lock open.
-    fn obtain(&self, count: usize) -> Result<Vec<IdleChunk>> {
-        let (size, mut backoff) = (self.spec.size, Backoff::default());
+    fn obtain(&self, entered: &Entered, count: usize) -> Result<Vec<IdleChunk>> {
+        let size = self.spec.size;
         let shortage =
             |usage| Shortage::of_memory("the page pool", count.saturating_mul(size), usage);
         let (mut stock, lacking) = loop {
-            let mut stock = self.stock.enter(self.spec.gpu.driver())?;
+            let mut stock = self.stock.lock();
             let lacking = count.saturating_sub(stock.idle.len());
             if stock.cap.charge(lacking.saturating_mul(size)) {
                 break (stock, lacking);
             }
-            let (usage, is_changing) = (self.usage(&stock), stock.operations_in_flight > 0);
+            let (usage, is_changing) =
+                (self.usage(&stock), self.in_flight.is_held_by_another_thread());
             drop(stock);
-            if !(is_changing || self.spec.gpu.shared().run_deferred()) {
-                return Err(self.spec.explain(Refusal::OverCap, shortage(usage)));
+            if is_changing {
+                self.in_flight.wait_for_holders(Duration::MAX);
+            } else if !self.spec.gpu.shared().await_drops(entered, Duration::MAX) {
+                return Err(self.spec.explain(entered, Refusal::OverCap, shortage(usage)));
             }
-            backoff.pause();
         };
         let first = stock.idle.len() + lacking - count;
         let mut taken = stock.idle.split_off(first);
         if lacking == 0 {
             return Ok(taken);
         }
-        stock.operations_in_flight += 1;
+        let in_flight = self.in_flight.shared();
         drop(stock);
-        let created = self.spec.create(lacking);
+        let created = self.spec.create(entered, lacking);
         let mut stock = self.stock.lock();
-        stock.operations_in_flight -= 1;
+        drop(in_flight);
         match created {
             Ok(created) => {
                 taken.extend(
@@ -224,7 +226,7 @@ impl Pages {
                 stock.idle.extend(taken);
                 let usage = self.usage(&stock);
                 drop(stock);
-                Err(self.spec.explain(refusal, shortage(usage)))
+                Err(self.spec.explain(entered, refusal, shortage(usage)))
             }
         }
     }
@@ -233,14 +235,14 @@ impl Pages {
         push_weak(&mut self.stock.lock().buffers, Arc::downgrade(buffer));
     }
 
-    pub(super) fn take(self: &Arc<Self>, count: usize) -> Result<Vec<Chunk>> {
+    pub(super) fn take(self: &Arc<Self>, entered: &Entered, count: usize) -> Result<Vec<Chunk>> {
         let lend = |IdleChunk { memory, is_recycled }| Chunk {
             memory,
             pool: Some(self.clone()),
             leaves_pool: false,
             is_recycled,
         };
-        Ok(self.obtain(count)?.into_iter().map(lend).collect())
+        Ok(self.obtain(entered, count)?.into_iter().map(lend).collect())
     }
 
     /// Ends one loan. Without the memory, only its share of the cap comes back.
@@ -254,23 +256,23 @@ impl Pages {
 }
 
 impl Cache for Pages {
-    fn holding(&self) -> MemoryHolder {
+    fn holding(&self, _: &Entered) -> MemoryHolder {
         self.spec.holder(NAME, self.usage(&self.stock.lock()))
     }
 
-    fn release_idle(self: Arc<Self>) -> Result<usize> {
+    fn release_idle(&self, entered: &Entered) -> Result<usize> {
         let (gpu, _span) = (&self.spec.gpu, slow_path!("trim", holder = NAME));
-        gpu.with_relaxed_capture(|| {
+        gpu.call(entered, |_| {
             let mut stock = self.stock.lock();
             let idle = std::mem::take(&mut stock.idle);
-            stock.operations_in_flight += 1;
+            let in_flight = self.in_flight.shared();
             drop(stock);
             // They count against the cap until they are gone.
             let bytes = idle.len() * self.spec.size;
             let outcome = close(gpu.driver().clone(), idle);
             let mut stock = self.stock.lock();
-            stock.operations_in_flight -= 1;
             stock.cap.refund(bytes);
+            drop(in_flight);
             outcome.map(|()| bytes)
         })
     }

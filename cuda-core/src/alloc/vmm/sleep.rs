@@ -10,16 +10,22 @@ use super::commit::BROKEN;
 use super::space::{Backing, HOLDER, Run, map};
 use crate::alloc::HostBackup;
 use crate::backing::{Backup, Keep, SleepContents, Staging};
-use crate::base::{ErrorKind, Result, slow_path};
-use crate::context::Pass;
+use crate::base::{ErrorKind, Result};
+use crate::context::{Entered, Pass, Phase};
 use crate::memory::{Bar, note_discard};
+use crate::sleep::SleepingMemory;
 
 const ASLEEP: Bar = Bar(ErrorKind::Asleep, "the virtual buffer is asleep; wake it first");
 pub(super) const POOL_ASLEEP: Bar =
     Bar(ErrorKind::Asleep, "the page pool is asleep; wake it first");
 
 /// Saves the committed elements of buffers that no work uses, and that nothing changes meanwhile.
-pub(super) fn save(staging: &Staging, keep: Keep<'_>, buffers: &[Arc<Backing>]) -> Result<Backup> {
+pub(super) fn save(
+    entered: &Entered,
+    staging: &Staging,
+    keep: Keep<'_>,
+    buffers: &[Arc<Backing>],
+) -> Result<Backup> {
     let (mut spans, mut runs) = (Vec::new(), Vec::new());
     for buffer in buffers {
         let (mut space, size) = (buffer.space(), buffer.supply.spec().size as u64);
@@ -32,24 +38,35 @@ pub(super) fn save(staging: &Staging, keep: Keep<'_>, buffers: &[Arc<Backing>]) 
     }
     spans.sort_unstable_by_key(|span| span.start);
     runs.sort_unstable_by_key(|(_, run)| run.start());
-    let saved =
-        Backup::save(staging, keep, &spans, runs.iter().flat_map(|(_, run)| run.mappings()));
+    let saved = Backup::save(
+        entered,
+        staging,
+        keep,
+        &spans,
+        runs.iter().flat_map(|(_, run)| run.mappings()),
+    );
     runs.into_iter().for_each(|(buffer, run)| buffer.space().run.mapped = run);
     saved
 }
 
 /// Maps and restores those of `buffers` that are asleep: all of them, or none.
-pub(super) fn restore(staging: &Staging, backup: &Backup, buffers: &[Arc<Backing>]) -> Result<()> {
+pub(super) fn restore(
+    entered: &Entered,
+    staging: &Staging,
+    backup: &Backup,
+    buffers: &[Arc<Backing>],
+) -> Result<()> {
     let mut woken = Vec::new();
     for buffer in buffers {
         let space = buffer.space();
-        let (Some(committed), addresses) = (space.asleep.clone(), space.addresses.clone()) else {
+        let (Some(committed), addresses) = (space.to_commit.clone(), space.addresses.clone())
+        else {
             continue;
         };
         drop(space);
         let count = committed.iter().filter(|&&is_committed| is_committed).count();
         let needed = count + usize::from(count < committed.len());
-        let mut new = buffer.supply.take(needed, 0)?.into_iter();
+        let mut new = buffer.supply.take(entered, needed, 0)?.into_iter();
         let chunks = Vec::from_iter(committed.iter().map(|it| it.then(|| new.next()).flatten()));
         let mut run = Run::of(chunks, new.next());
         let own = staging.gpu().location();
@@ -57,19 +74,20 @@ pub(super) fn restore(staging: &Staging, backup: &Backup, buffers: &[Arc<Backing
             |&(to, access)| (to, if to == own { Access::ReadWrite } else { access });
         let writable = Vec::from_iter(buffer.grants.iter().map(for_restoring));
         run.mapped = map(&addresses, 0, run.memories(), &writable)?;
-        buffer.zero_chunks(&run.mapped, &run.recycled())?;
+        buffer.zero_chunks(entered, &run.mapped, &run.recycled())?;
         woken.push((buffer, run, writable != buffer.grants));
     }
     woken.sort_unstable_by_key(|(_, run, _)| run.mapped.start());
     let mapped = woken.iter_mut().map(|(_, run, _)| std::mem::take(&mut run.mapped)).collect();
-    let (mapped, mut woken) = backup.restore(staging, mapped, woken)?;
+    let (mapped, mut woken) = backup.restore(entered, staging, mapped, woken)?;
     woken.iter_mut().zip(mapped).for_each(|((_, run, _), mapped)| run.mapped = mapped);
     for (buffer, run, _) in woken.iter().filter(|(.., has_other_grants)| *has_other_grants) {
         run.mapped.set_access(&buffer.grants)?;
     }
     for (buffer, run, _) in woken {
         let mut space = buffer.space();
-        (space.run, space.asleep) = (run, None);
+        space.run = run;
+        space.to_commit = None;
         buffer.note_run(&mut space.run);
     }
     Ok(())
@@ -77,11 +95,11 @@ pub(super) fn restore(staging: &Staging, backup: &Backup, buffers: &[Arc<Backing
 
 impl Backing {
     /// Gives the device all of its memory, which no work uses. On failure nothing has changed.
-    pub(super) fn fall_asleep(&self, keep: Keep<'_>) -> Result<()> {
+    pub(super) fn unmap(&self, keep: Keep<'_>) -> Result<()> {
         let mut space = self.space();
         space.run.mapped.truncate(0)?;
         let mut run = std::mem::take(&mut space.run);
-        space.asleep = Some(run.chunks.iter().map(Option::is_some).collect());
+        space.to_commit = Some(run.chunks.iter().map(Option::is_some).collect());
         self.note_run(&mut space.run);
         drop(space);
         let placeholder = run.placeholder.as_mut().map(|placeholder| &mut placeholder.0);
@@ -98,7 +116,7 @@ impl Backing {
 impl<T: Pod> VirtualBuffer<T> {
     /// Whether the buffer has given up its memory, by itself or with its page pool.
     pub fn is_asleep(&self) -> bool {
-        self.backup.is_some() || self.supply().pool().is_some_and(|pages| pages.is_asleep())
+        self.sleep.is_asleep() || self.supply().pool().is_some_and(|pages| pages.sleep.is_asleep())
     }
 
     /// Waits for the work that uses the buffer, then returns its chunks to the device, even those
@@ -133,27 +151,13 @@ impl<T: Pod> VirtualBuffer<T> {
     }
 
     fn sleep_keeping(&mut self, keep: Keep<'_>) -> Result<()> {
-        let _pass = match self.begin_change() {
+        let _change = match self.begin_change() {
             Err(error) if error.kind() == ErrorKind::Asleep => return Ok(()),
-            pass => pass?,
+            change => change?,
         };
-        let (_span, resource) =
-            (slow_path!("sleep", holder = HOLDER), self.allocation().resource());
-        // Barred before the wait, since a replay on another thread needs no borrow of the buffer.
-        resource.set_bar(Some(ASLEEP));
-        self.backing.gate.close();
-        let saved = resource.wait_until_unused().and_then(|()| {
-            let backup = save(self.staging(), keep, std::slice::from_ref(&self.backing))?;
-            self.backing.fall_asleep(keep).map(|()| backup)
-        });
-        (self.backup, self.exported) = (Some(saved.inspect_err(|_| self.reopen())?), false);
-        self.backing.gate.settle();
+        self.sleep.sleep(self, keep)?;
+        self.exported = false;
         Ok(())
-    }
-
-    fn reopen(&self) {
-        self.backing.gate.open();
-        self.allocation().resource().set_bar(None);
     }
 
     /// Maps memory at the buffer's address again, and restores what was saved. It waits
@@ -164,34 +168,51 @@ impl<T: Pod> VirtualBuffer<T> {
     /// has what it saved. [`ErrorKind::Asleep`] while its page pool sleeps.
     pub fn wake(&mut self) -> Result<()> {
         let _pass = self.enter_pool()?;
-        let Some(backup) = &self.backup else { return Ok(()) };
-        let _span = slow_path!("wake", holder = HOLDER);
-        self.backing.gate.unsettle();
-        restore(self.staging(), backup, std::slice::from_ref(&self.backing))
-            .inspect_err(|_| self.backing.gate.settle())?;
-        self.reopen();
-        self.backup.take().into_iter().for_each(Backup::release);
-        Ok(())
+        self.sleep.wake(self)
     }
 
     /// Fails unless the mappings may be changed. The page pool stays awake while the pass exists.
-    pub(super) fn begin_change(&self) -> Result<Option<Pass>> {
+    pub(super) fn begin_change(&self) -> Result<(Entered, Option<Pass>)> {
+        let entered = self.backing.gpu().enter()?;
         let pass = self.enter_pool()?;
-        match (&self.backup, self.is_broken) {
-            (Some(_), _) => Err(ASLEEP.into()),
-            (None, true) => Err(BROKEN.into()),
-            (None, false) => Ok(pass),
+        match self.backing.gate.phase() {
+            Phase::Awake => Ok((entered, pass)),
+            Phase::Changing | Phase::Asleep => Err(ASLEEP.into()),
+            Phase::Broken => Err(BROKEN.into()),
         }
     }
 
     fn enter_pool(&self) -> Result<Option<Pass>> {
         let origin = self.allocation().origin();
         origin.driver().check_process()?;
-        let pass = self.supply().pool().map(|pages| pages.gate.enter(origin.timeline()));
+        let pass = self.supply().pool().map(|pages| pages.sleep.gate().enter(origin.timeline()));
         Ok(pass.map(|pass| pass.ok_or(POOL_ASLEEP)).transpose()?)
     }
+}
 
-    fn staging(&self) -> &Staging {
-        &self.backing.staging
+impl<T: Pod> SleepingMemory for VirtualBuffer<T> {
+    fn name(&self) -> &'static str {
+        HOLDER
+    }
+
+    /// A replay on another thread needs no borrow of the buffer.
+    fn set_asleep(&self, is_asleep: bool) {
+        self.allocation().resource().set_bar(is_asleep.then_some(ASLEEP));
+    }
+
+    fn wait_until_unused(&self, entered: &Entered) -> Result<()> {
+        self.allocation().resource().wait_until_unused(entered)
+    }
+
+    fn save(&self, entered: &Entered, keep: Keep<'_>) -> Result<Backup> {
+        save(entered, &self.backing.staging, keep, std::slice::from_ref(&self.backing))
+    }
+
+    fn unmap(&self, _: &Entered, keep: Keep<'_>) -> Result<()> {
+        self.backing.unmap(keep)
+    }
+
+    fn remap(&self, entered: &Entered, backup: &Backup) -> Result<()> {
+        restore(entered, &self.backing.staging, backup, std::slice::from_ref(&self.backing))
     }
 }

@@ -11,7 +11,7 @@ use super::VirtualBuffer;
 use super::chunks::{Chunk, Placeholder, Supply};
 use crate::backing::{Addresses, Grant, MappedRun, Staging};
 use crate::base::{Guard, MemoryHolder, Mutex, Rank, Result, Usage};
-use crate::context::{Account, Gate, Gpu, Guarded, Label, LedgerEntry, Teardown};
+use crate::context::{Account, Entered, Gate, Gpu, Guarded, Label, LedgerEntry, Teardown};
 use crate::memory::{Allocation, Buffer, Devices, Extent, FreeWhen, Freed, Owner, Readiness};
 use crate::runtime::Stream;
 
@@ -28,8 +28,7 @@ pub(super) struct Backing {
     ledger: LedgerEntry,
     /// The physical memory that it holds.
     pub(super) account: Arc<Account>,
-    /// Closed while it sleeps by itself or is remapped, to keep the driver from looking at its
-    /// graphs' nodes.
+    /// Keeps the driver from looking at its graphs' nodes while it sleeps by itself or is remapped.
     pub(super) gate: Arc<Gate>,
     /// That of its stream's device.
     pub(super) staging: Arc<Staging>,
@@ -43,8 +42,8 @@ pub(super) struct Space {
     pub(super) addresses: Addresses,
     /// The size of the elements.
     pub(super) bytes: usize,
-    /// While it is asleep, which of its chunks were committed.
-    pub(super) asleep: Option<Vec<bool>>,
+    /// While it has no memory, which of its chunks are to be committed again.
+    pub(super) to_commit: Option<Vec<bool>>,
 }
 
 impl Teardown for Mutex<Space> {
@@ -119,13 +118,14 @@ impl Backing {
         addresses: Addresses,
         label: Label,
         staging: Arc<Staging>,
+        gate: Arc<Gate>,
     ) -> Arc<Self> {
         let (gpu, holder) = (&supply.spec().gpu, supply.spec().holder(HOLDER, Usage::default()));
         let is_nested = holder.is_nested || supply.pool().is_some();
         let account = gpu.open_account(MemoryHolder { label, is_nested, ..holder });
         let ledger = gpu.ledger().enter(HOLDER, addresses.bytes());
         let space = Mutex::new(Rank::VirtualBuffer, Space { addresses, ..Space::default() });
-        let (space, gate) = (gpu.guard(space), Arc::default());
+        let space = gpu.guard(space);
         Arc::new(Self { space, supply, grants, alignment, ledger, account, gate, staging })
     }
 
@@ -138,25 +138,35 @@ impl Backing {
     }
 
     /// Zeroes the chunks at `places` in `run`, and waits for that. No work uses them.
-    pub(super) fn zero_chunks(&self, run: &MappedRun, places: &[usize]) -> Result<()> {
+    pub(super) fn zero_chunks(
+        &self,
+        entered: &Entered,
+        run: &MappedRun,
+        places: &[usize],
+    ) -> Result<()> {
         let size = self.supply.spec().size;
         let adjacent = places.chunk_by(|lower, upper| lower + 1 == *upper);
         let bytes = adjacent.map(|places| places[0] * size..(places[0] + places.len()) * size);
-        self.zero(run, &Vec::from_iter(bytes))
+        self.zero(entered, run, &Vec::from_iter(bytes))
     }
 
     /// Like [`Backing::zero_chunks`], for ranges of bytes from the start of `run`.
-    pub(super) fn zero(&self, run: &MappedRun, ranges: &[Range<usize>]) -> Result<()> {
+    pub(super) fn zero(
+        &self,
+        entered: &Entered,
+        run: &MappedRun,
+        ranges: &[Range<usize>],
+    ) -> Result<()> {
         if ranges.is_empty() {
             return Ok(());
         }
         // The first grant is that of the stream's device.
         let own @ (device, access) = self.grants[0];
         if access == Access::ReadWrite {
-            return self.staging.zero(run, ranges);
+            return self.staging.zero(entered, run, ranges);
         }
         run.set_access(&[(device, Access::ReadWrite)])?;
-        let zeroed = self.staging.zero(run, ranges);
+        let zeroed = self.staging.zero(entered, run, ranges);
         run.set_access(&[own]).and(zeroed)
     }
 
@@ -188,6 +198,10 @@ impl Owner for Backing {
     fn free(self: Arc<Self>, _: Freed<'_>) -> Result<()> {
         // Only a page pool's sleep or wake may have another reference, and that ends soon.
         Ok(())
+    }
+
+    fn may_wait_for_device(&self) -> bool {
+        false
     }
 
     fn devices(&self) -> Option<Devices> {

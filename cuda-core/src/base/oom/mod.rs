@@ -28,6 +28,27 @@ pub struct Usage {
     pub cap: Option<usize>,
 }
 
+/// The figures of an arena, a pool or the driver's graph memory, in bytes.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MemoryStats {
+    /// In buffers. An arena rounds each up to 256 bytes.
+    pub live: usize,
+    /// The most that `live` has been since the peaks were reset. In an arena with several streams it
+    /// is never too low, and is too high by at most 1/32 and 1 MiB.
+    pub peak_live: usize,
+    /// Memory taken, in use or not. This is what an arena's cap limits, together with graphs'
+    /// temporaries in a device's default arena.
+    pub reserved: usize,
+    /// The most that `reserved` has been since the peaks were reset.
+    pub peak_reserved: usize,
+    /// Reserved addresses, with or without memory. For a pool it is an estimate, and it is zero for
+    /// the driver's default pool and graph memory.
+    pub address_space: usize,
+    /// The cap, if there is one.
+    pub cap: Option<usize>,
+}
+
 /// A request that could not be met, as its resource saw it.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Shortage {

@@ -84,7 +84,7 @@ impl<T: Pod> Loan<'_, T> {
         )));
         // The memory cannot be leaked, since it is not ours. So when in doubt, the host waits.
         if in_graph || ordered.is_err() {
-            resource.wait_until_unused()?;
+            resource.wait_until_unused(&self.stream.gpu().enter()?)?;
         }
         ordered
     }

@@ -5,8 +5,8 @@ use std::cell::RefCell;
 
 use cuda_driver::DeviceId;
 
-use crate::base::{Error, ErrorKind, MemoryKind, Result};
-use crate::context::{DeferredCalls, GrantsHeld, Pass};
+use crate::base::{Error, ErrorKind, MemoryKind, Result, RwGuard};
+use crate::context::{DeferredCalls, Pass};
 use crate::memory::{Access, Loan};
 use crate::ops::{Engine, Operand};
 use crate::runtime::{Device, Stream};
@@ -32,7 +32,7 @@ pub(super) struct Member<'a> {
 pub(super) struct Group<'a> {
     members: Vec<Member<'a>>,
     loans: RefCell<Vec<(Loan, Vec<Pass>)>>,
-    _grants: Vec<GrantsHeld<'a>>,
+    _grants: Vec<RwGuard<'a>>,
     _calls: DeferredCalls,
 }
 

@@ -32,7 +32,7 @@ pub struct Classified {
 /// # Ok::<(), cuda_core::Error>(())
 /// ```
 pub fn classify(device: &Device, address: DevicePtr) -> Result<Option<Classified>> {
-    let found = device.gpu().with_relaxed_capture(|| device.context().pointer_info(address))?;
+    let found = device.gpu().enter_and_call(|context| context.pointer_info(address))?;
     Ok(found.map(|found| Classified {
         kind: match found.kind {
             PointerKind::Pinned => MemoryKind::Pinned,

@@ -1,23 +1,45 @@
 //! What a recorder does with each allocation on its device.
 
+use std::num::NonZeroUsize;
+use std::panic::Location;
 use std::sync::{Arc, Weak};
 
 use cuda_driver::DevicePtr;
 
 use super::log::Log;
 use super::{Holder, Record, Site, tag};
-use crate::base::{Mutex, Result};
-use crate::memory::{Allocation, AllocationObserver, Liveness, Request};
+use crate::base::{MemoryKind, Mutex, Result};
+use crate::memory::{Allocation, Liveness};
+use crate::runtime::Stream;
 
 /// How many of the largest holders an out-of-memory error lists.
 const LISTED_HOLDERS: usize = 8;
 
-impl AllocationObserver for Mutex<Log> {
-    fn observe(
-        self: Arc<Self>,
-        request: Request<'_>,
-        outcome: Result<Allocation>,
-    ) -> Result<Allocation> {
+/// What a device keeps of its recorder.
+#[derive(Clone)]
+pub(crate) struct SharedLog(pub(super) Arc<Mutex<Log>>);
+
+/// A request for memory that has been answered.
+pub(crate) struct Request<'a> {
+    pub(crate) stream: &'a Stream,
+    pub(crate) bytes: NonZeroUsize,
+    pub(crate) kind: MemoryKind,
+    pub(crate) caller: &'static Location<'static>,
+}
+
+/// Notes the outcome if the device is recording, and passes it on.
+#[cold]
+#[inline(never)]
+pub(crate) fn observe(request: Request<'_>, outcome: Result<Allocation>) -> Result<Allocation> {
+    let gpu = request.stream.gpu();
+    match (!gpu.driver().is_forked()).then(|| gpu.observers().recorder()).flatten() {
+        Some(log) => log.observe(request, outcome),
+        None => outcome,
+    }
+}
+
+impl SharedLog {
+    fn observe(&self, request: Request<'_>, outcome: Result<Allocation>) -> Result<Allocation> {
         let request = Record {
             id: 0,
             address: DevicePtr::NULL,
@@ -30,19 +52,19 @@ impl AllocationObserver for Mutex<Log> {
             Ok(allocation) => allocation,
             Err(error) => {
                 if let Some(report) = error.out_of_memory() {
-                    self.lock().refused(request, report.device.map(|memory| memory.free));
+                    self.0.lock().refused(request, report.device.map(|memory| memory.free));
                 }
                 return Err(error);
             }
         };
         let (address, liveness) = (allocation.start(), Liveness::of(&allocation));
         let record = Record { address, kind: allocation.kind(), ..request };
-        let Some(id) = self.lock().allocated(record, liveness) else { return Ok(allocation) };
-        Ok(allocation.with_guard(NoteFree { log: Arc::downgrade(&self), address, id }))
+        let Some(id) = self.0.lock().allocated(record, liveness) else { return Ok(allocation) };
+        Ok(allocation.with_guard(NoteFree { log: Arc::downgrade(&self.0), address, id }))
     }
 
-    fn largest_holders(&self) -> Vec<Holder> {
-        let mut holders = self.lock().holders();
+    pub(crate) fn largest_holders(&self) -> Vec<Holder> {
+        let mut holders = self.0.lock().holders();
         holders.truncate(LISTED_HOLDERS);
         holders
     }

@@ -32,6 +32,7 @@ mod tag;
 
 pub use entry::{Action, Entry, Record};
 pub use history::History;
+pub(crate) use hook::{Request, SharedLog, observe};
 pub use recorder::{Recorder, RecorderBuilder};
 pub use tag::with_tag;
 

@@ -3,11 +3,11 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::History;
 use super::log::Log;
 use super::tag::TagsWanted;
+use super::{History, SharedLog};
 use crate::base::{Error, ErrorKind, Mutex, Rank, Result};
-use crate::memory::Observer;
+use crate::context::Drops;
 use crate::runtime::Device;
 
 const DEFAULT_MAX_ENTRIES: usize = 100_000;
@@ -45,8 +45,10 @@ impl Recorder {
     /// # Errors
     /// [`ErrorKind::Forked`] in a forked child.
     pub fn history(&self) -> Result<History> {
-        self.device.driver().check_process()?;
-        let holders = self.device.gpu().memory_holders();
+        let gpu = self.device.gpu();
+        let entered = gpu.enter()?;
+        gpu.shared().settle(Drops::All);
+        let holders = gpu.memory_holders(&entered);
         Ok(self.log.lock().history(self.device.id(), holders))
     }
 }
@@ -67,7 +69,7 @@ impl RecorderBuilder {
         let Self { device, max_entries } = self;
         device.driver().check_process()?;
         let log = Arc::new(Mutex::new(Rank::Recorder, Log::new(max_entries)));
-        if !device.gpu().observers().start_recording(&Arc::new(Observer(log.clone()))) {
+        if !device.gpu().observers().start_recording(&SharedLog(log.clone())) {
             return Err(Error::of(ErrorKind::InUse, "the device already has a recorder"));
         }
         Ok(Recorder { device, log, _tags: TagsWanted::new() })

@@ -103,7 +103,9 @@ impl Export {
     }
 
     fn claim_pool(&self, device: &Device) -> Result<usize> {
-        let (gpu, context) = (device.gpu(), device.context());
+        let gpu = device.gpu();
+        let entered = &gpu.enter()?;
+        let context = gpu.context(entered);
         let addresses = pool_addresses(match usize::try_from(self.header.bytes) {
             Ok(cap) if cap > 0 => cap,
             _ => context.device().total_memory()?,
@@ -116,7 +118,7 @@ impl Export {
                 // The diagnosis calls the user's hook.
                 drop(imports);
                 let error = refused_as("the export's descriptor is not a pool", error);
-                return Err(gpu.explain(error, Shortage::of_addresses(HOLDER, addresses)));
+                return Err(gpu.explain(entered, error, Shortage::of_addresses(HOLDER, addresses)));
             }
         };
         match position(&imports, raw.addr(), device) {

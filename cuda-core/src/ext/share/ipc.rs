@@ -37,8 +37,8 @@ pub unsafe fn import_ipc<T: Pod>(
     let (stream, handle, bytes) = (stream.for_allocation()?, parse(handle)?, byte_size::<T>(len)?);
     let gpu = stream.gpu();
     // SAFETY: the caller vouches for the memory, and the driver checks the handle.
-    let open = || unsafe { ImportedMemory::open(gpu.context(), &handle) };
-    let memory = gpu.guard(gpu.with_relaxed_capture(open).map_err(explain)?);
+    let open = |context: &_| unsafe { ImportedMemory::open(context, &handle) };
+    let memory = gpu.guard(gpu.enter_and_call(open).map_err(explain)?);
     let size = memory.size();
     if byte_offset.checked_add(bytes).is_none_or(|end| end > size) {
         return Err(Error::invalid(format!(

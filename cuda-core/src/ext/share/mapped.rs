@@ -84,19 +84,21 @@ impl Export {
             return Buffer::from_allocation(Allocation::empty(stream, MemoryKind::Device), 0);
         }
         let (gpu, count) = (stream.gpu(), self.descriptors.len());
+        let entered = &gpu.enter()?;
         let size = usize::try_from(self.header.chunk_size).map_err(malformed)?;
         let total = size.checked_mul(count).ok_or_else(|| malformed("its size overflows"))?;
         // Only a whole chunk maps, so the driver is what checks the claimed size.
         let misstated = |error| {
             refused_as(&format!("the export's chunks are not of the {size} bytes it claims"), error)
         };
-        let reserved = Reservation::reserve(gpu.context(), total, 0, None)
+        let reserved = Reservation::reserve(gpu.context(entered), total, 0, None)
             .map_err(|error| misstated(error.into()));
-        let addresses = Addresses::from(
-            reserved.map_err(|error| gpu.explain(error, Shortage::of_addresses(HOLDER, total)))?,
-        );
+        let addresses =
+            Addresses::from(reserved.map_err(|error| {
+                gpu.explain(entered, error, Shortage::of_addresses(HOLDER, total))
+            })?);
         let import = |descriptor: &OwnedFd| {
-            PhysicalMemory::import(gpu.context(), descriptor.as_fd(), size).map(Arc::new)
+            PhysicalMemory::import(gpu.context(entered), descriptor.as_fd(), size).map(Arc::new)
         };
         let chunks = self.descriptors.iter().map(import).collect::<Result<Vec<_>, _>>();
         let chunks = chunks

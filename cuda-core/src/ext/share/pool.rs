@@ -48,7 +48,7 @@ impl Pool {
         Ok(Header {
             place: if self.kind().is_host_visible() { Place::Host } else { Place::Device },
             pool: token(self.raw().as_raw()),
-            ..Header::new(kind, self.gpu().context())?
+            ..Header::new(kind, self.raw().context())?
         })
     }
 }

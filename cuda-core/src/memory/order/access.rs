@@ -106,7 +106,7 @@ impl<'a> Access<'a> {
     pub(super) fn check_can_be_held(&self) -> Result<()> {
         let mut tracked = self.resource().lock();
         tracked.check_usable(self.usage)?;
-        if tracked.gate.as_ref().is_some_and(|gate| gate.is_closed()) {
+        if tracked.gate.as_ref().is_some_and(|gate| !gate.is_open()) {
             return Err(ASLEEP.into());
         }
         tracked.contents().limit_to(self.allocation_size());

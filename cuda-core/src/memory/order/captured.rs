@@ -1,6 +1,7 @@
 //! What the operations of an open capture have used so far.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 use smallvec::{SmallVec, smallvec};
@@ -9,7 +10,7 @@ use super::accesses::Accesses;
 use super::groups::MemberId;
 use super::holdings::{Hold, Part, Users};
 use super::{ASLEEP, Access, Bar, Holdings, Resource, Runs, Tracker, Use, UseLog};
-use crate::base::{Backoff, Epoch, ErrorKind, Mutex, Rank, Result};
+use crate::base::{Epoch, ErrorKind, FairRwLock, Mutex, Rank, Result, RwGuard};
 use crate::context::{Pass, StreamId, Tickets};
 use crate::memory::free::Memory;
 use crate::runtime::{Capture, Stream};
@@ -19,7 +20,20 @@ const IN_CAPTURE: Bar = Bar(
     "a graph's temporary can be used only in its own capture until that has ended",
 );
 
-pub(crate) struct Captured(Mutex<Contents>);
+pub(crate) struct Captured {
+    contents: Mutex<Contents>,
+    /// Each open body shares it, and lets go under the lock above.
+    open_bodies: FairRwLock,
+}
+
+impl Default for Captured {
+    fn default() -> Self {
+        Self {
+            contents: Mutex::new(Rank::Capture, Contents::default()),
+            open_bodies: FairRwLock::default(),
+        }
+    }
+}
 
 #[derive(Default)]
 struct Contents {
@@ -29,7 +43,6 @@ struct Contents {
     launches: Vec<StreamId>,
     /// Whether the last of those is being recorded.
     is_in_launch: bool,
-    open_bodies: usize,
     /// Temporaries that were dropped while a body was open. A loop may use them on its next turn.
     dropped: Vec<Dropped>,
     /// A mistake that no call could report, for which the capture fails at its end.
@@ -58,7 +71,7 @@ struct Dropped {
 }
 
 /// Exists from before a conditional node's bodies are recorded until the node is in the graph.
-pub(crate) struct OpenBody<'a>(&'a Capture);
+pub(crate) struct OpenBody<'a>(&'a Capture, Option<RwGuard<'a>>);
 
 impl Used {
     fn order(&mut self, branch: &Stream, usage: Use) -> Result<()> {
@@ -121,10 +134,6 @@ impl Contents {
 }
 
 impl Captured {
-    pub(crate) fn of(capture: &Capture) -> &Self {
-        capture.used.get_or_init(|| Self(Mutex::new(Rank::Capture, Contents::default())))
-    }
-
     /// Keep the pass until the operation is recorded, since the driver looks its addresses up.
     pub(super) fn declare(
         capture: &Capture,
@@ -134,7 +143,7 @@ impl Captured {
         let (resource, usage) = (access.resource(), access.usage);
         let id = resource.tracker().id();
         let made_it = |capture: &Capture| {
-            Self::of(capture).0.lock().used.get(&id).is_some_and(|it| it.is_temporary)
+            capture.used.contents.lock().used.get(&id).is_some_and(|it| it.is_temporary)
         };
         let mut pass = None;
         let is_temporary = made_it(capture) || capture.ancestors().any(|capture| made_it(capture));
@@ -144,7 +153,7 @@ impl Captured {
             let outside = capture.outside().timeline();
             pass = resource.gate().map(|gate| gate.enter(outside).ok_or(ASLEEP)).transpose()?;
         }
-        let mut contents = Self::of(capture).0.lock();
+        let mut contents = capture.used.contents.lock();
         contents.add(branch, id, usage, || Hold::new(resource, usage))?;
         if !is_temporary && contents.is_in_launch {
             contents.log.add_to_last_launch(&access);
@@ -156,7 +165,7 @@ impl Captured {
 
     /// Declares all that a body or another graph uses, for one node on `branch`.
     pub(crate) fn declare_all(&self, branch: &Stream, holdings: &Holdings) -> Result<()> {
-        let mut contents = self.0.lock();
+        let mut contents = self.contents.lock();
         holdings.holds.iter().try_for_each(|hold| {
             contents.add(branch, hold.tracker.id(), hold.usage(), || hold.share(hold.usage()))
         })
@@ -164,7 +173,7 @@ impl Captured {
 
     /// Notes the order of the uses that [`Captured::declare_all`] was given for one node.
     pub(crate) fn log_choice(&self, arms: Vec<UseLog>, runs: Runs) {
-        self.0.lock().log.add_choice(arms, runs);
+        self.contents.lock().log.add_choice(arms, runs);
     }
 
     /// Puts what `launch` declares down to a launch that can be changed, and returns its number.
@@ -174,14 +183,14 @@ impl Captured {
         branch: &Stream,
         launch: impl FnOnce() -> Result<R>,
     ) -> Result<(usize, R)> {
-        let mut contents = self.0.lock();
+        let mut contents = self.contents.lock();
         let index = contents.launches.len();
         contents.launches.push(branch.id());
         contents.log.add_launch();
         contents.is_in_launch = true;
         drop(contents);
         let outcome = launch();
-        self.0.lock().is_in_launch = false;
+        self.contents.lock().is_in_launch = false;
         outcome.map(|value| (index, value))
     }
 
@@ -195,7 +204,7 @@ impl Captured {
         branches.admit(resource.origin().timeline(), Epoch::OPEN, Use::Write);
         let users = smallvec![(User::Branch(resource.origin().id()), Use::Write)];
         let used = Used { hold, branches, users, is_temporary: true };
-        self.0.lock().used.insert(resource.tracker().id(), used);
+        self.contents.lock().used.insert(resource.tracker().id(), used);
     }
 
     /// A temporary that is dropped during its capture is free for the rest of the graph to reuse.
@@ -206,8 +215,8 @@ impl Captured {
         origin: Stream,
     ) {
         let (dropped, mut contents) =
-            (Dropped { tracker, memory, origin }, Self::of(capture).0.lock());
-        if contents.open_bodies > 0 {
+            (Dropped { tracker, memory, origin }, capture.used.contents.lock());
+        if capture.used.open_bodies.holders() > 0 {
             return contents.dropped.push(dropped);
         }
         drop(contents);
@@ -215,38 +224,38 @@ impl Captured {
     }
 
     pub(crate) fn open_body(capture: &Capture) -> Result<OpenBody<'_>> {
-        let _pass = capture.begin_operation()?;
-        Self::of(capture).0.lock().open_bodies += 1;
-        Ok(OpenBody(capture))
+        let _recording = capture.begin_operation()?;
+        Ok(OpenBody(capture, Some(capture.used.open_bodies.shared())))
     }
 
     /// For a sealed capture, in which other threads may still be recording bodies.
     pub(crate) fn wait_for_bodies(&self) {
-        Backoff::until(|| self.0.lock().open_bodies == 0);
+        self.open_bodies.wait_for_holders(Duration::MAX);
     }
 
     pub(crate) fn spoil(&self, problem: &'static str) {
-        self.0.lock().problem.get_or_insert(problem);
+        self.contents.lock().problem.get_or_insert(problem);
     }
 
     pub(crate) fn problem(&self) -> Option<&'static str> {
-        self.0.lock().problem
+        self.contents.lock().problem
     }
 
     pub(crate) fn has_temporaries(&self) -> bool {
-        self.0.lock().used.values().any(|used| used.is_temporary)
+        self.contents.lock().used.values().any(|used| used.is_temporary)
     }
 
     /// Lets the temporaries that have outlived the capture be used outside it.
     pub(crate) fn release_temporaries(&self) {
-        for Used { hold, .. } in self.0.lock().used.values().filter(|used| used.is_temporary) {
+        for Used { hold, .. } in self.contents.lock().used.values().filter(|used| used.is_temporary)
+        {
             hold.tracker.set_bar(&mut hold.tracker.state.lock(), None);
         }
     }
 
     /// Takes all that a sealed capture has used.
     pub(crate) fn finish(&self) -> (Holdings, UseLog) {
-        let mut contents = self.0.lock();
+        let mut contents = self.contents.lock();
         let users = (!contents.launches.is_empty()).then(|| Box::new(contents.users()));
         let used = std::mem::take(&mut contents.used);
         let log = std::mem::take(&mut contents.log);
@@ -265,9 +274,9 @@ impl Captured {
 impl Dropped {
     fn free(self, capture: &Capture) {
         let Self { tracker, memory, origin } = self;
-        let used = Captured::of(capture).0.lock().used.remove(&tracker.id());
+        let used = capture.used.contents.lock().used.remove(&tracker.id());
         match used.map_or(Ok(()), |mut used| used.order(&origin, Use::Write)) {
-            Ok(()) => _ = memory.free_and_report(origin, None, &Tickets::new()),
+            Ok(()) => memory.free_and_report(origin, None, &Tickets::new()),
             Err(error) => {
                 // Its users are not ordered, so it is never reused, and goes with the graph.
                 capture.keep(&tracker);
@@ -281,14 +290,14 @@ impl Dropped {
 impl Drop for OpenBody<'_> {
     fn drop(&mut self) {
         if self.0.outside().driver().is_forked() {
-            return;
+            return std::mem::forget(self.1.take());
         }
         // With no pass, the capture is sealed, and its end is waiting for this.
         let _pass = self.0.enter();
         loop {
-            let mut contents = Captured::of(self.0).0.lock();
-            if contents.open_bodies > 1 || contents.dropped.is_empty() {
-                return contents.open_bodies -= 1;
+            let mut contents = self.0.used.contents.lock();
+            if self.0.used.open_bodies.holders() > 1 || contents.dropped.is_empty() {
+                return drop(self.1.take());
             }
             let dropped = std::mem::take(&mut contents.dropped);
             drop(contents);

@@ -146,7 +146,7 @@ fn discarded(bytes: Range<usize>, is_frozen: bool) -> Error {
 /// Notes that the memory behind `gate`, which is closed, has lost its contents.
 pub(crate) fn note_discard(gpu: &Gpu, gate: &Gate) {
     gate.note_discard();
-    Board::of_driver(gpu.shared()).changes.note_discard();
+    gpu.shared().replay_lock.changes.note_discard();
 }
 
 /// For a virtual buffer, which is borrowed mutably.

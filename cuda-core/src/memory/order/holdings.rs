@@ -1,5 +1,6 @@
 //! A graph's share in its resources, and which part of the graph uses each.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use cuda_driver::Driver;
@@ -7,8 +8,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::groups::MemberId;
 use super::{ASLEEP, Access, Resource, Tracker, Use};
-use crate::base::{Backoff, Epoch, Error, Result};
-use crate::context::{IfAsleep, Pass, StreamId};
+use crate::base::{Epoch, Error, Result};
+use crate::context::{Entered, Gate, IfAsleep, Pass, StreamId};
 
 /// A graph's share in one resource. Drop it only after the graph's last replay has finished.
 pub(super) struct Hold {
@@ -104,7 +105,7 @@ pub(crate) struct Mappings(Vec<Pass>);
 impl Mappings {
     /// The driver may refuse nodes whose memory is asleep. That is then the error.
     pub(crate) fn explain<R>(&self, outcome: Result<R>) -> Result<R> {
-        let is_asleep = || self.0.iter().any(|pass| pass.gate().is_closed());
+        let is_asleep = || self.0.iter().any(|pass| !pass.gate().is_open());
         outcome.map_err(|error| if is_asleep() { ASLEEP.into() } else { error })
     }
 }
@@ -112,10 +113,11 @@ impl Mappings {
 impl Holdings {
     /// It fails during a sleep or a wake of the memory, and waits out a commit or a decommit.
     pub(crate) fn hold_mappings<'a>(
+        _: &Entered,
         all: impl IntoIterator<Item = &'a Self>,
         if_asleep: IfAsleep,
     ) -> Result<Mappings> {
-        let mut gates = FxHashMap::default();
+        let mut gates = BTreeMap::new();
         for Hold { tracker, .. } in all.into_iter().flat_map(|holdings| &holdings.holds) {
             let tracked = tracker.state.lock();
             for (gate, owner) in [(&tracked.gate, None), (&tracked.own_gate, Some(tracker))] {
@@ -124,22 +126,17 @@ impl Holdings {
                 }
             }
         }
-        let mut backoff = Backoff::default();
-        loop {
-            // No pass is kept during a pause, since whoever closed this gate may be waiting for one.
-            let owner = match gates
-                .values()
-                .map(|(gate, owner)| gate.hold(if_asleep).ok_or(*owner))
-                .collect()
-            {
-                Ok(passes) => return Ok(Mappings(passes)),
-                Err(owner) => owner.ok_or(ASLEEP)?,
-            };
-            if let Some(bar) = owner.state.lock().bar {
-                return Err(bar.into());
-            }
-            backoff.pause();
-        }
+        // By address, so that two threads never wait for each other's remapping.
+        let hold = |(gate, owner): (Arc<Gate>, Option<&Arc<Tracker>>)| {
+            let refusal = || owner.and_then(|owner| owner.state.lock().bar).unwrap_or(ASLEEP);
+            gate.hold_mappings(if_asleep).ok_or_else(refusal)
+        };
+        Ok(Mappings(gates.into_values().map(hold).collect::<Result<_, _>>()?))
+    }
+
+    /// Whether it is all that keeps the memory of a buffer that has been dropped.
+    pub(crate) fn keeps_dropped_buffer(&self) -> bool {
+        self.holds.iter().any(|hold| hold.tracker.is_orphan())
     }
 
     /// What the graph holds once that launch makes these accesses, or `None` if it makes them now.

@@ -2,10 +2,10 @@
 
 use smallvec::smallvec;
 
-use super::board::{Board, Turn};
+use super::board::{Board, Turn, Work};
 use super::{Bar, Resource, Use};
 use crate::base::{Error, ErrorKind, Result};
-use crate::context::{Ticket, Tickets};
+use crate::context::{Entered, Ticket, Tickets};
 
 const LENT_TO_HOST: Bar = Bar(ErrorKind::InUse, "the host is using one of the graph's buffers");
 
@@ -23,11 +23,19 @@ impl Resource {
         if usage == Use::Read {
             self.lock().contents().check_none_lost()?;
         }
-        self.wait_and_then(usage, Purpose::HostUse, drop)?;
+        if !self.is_known_free_for(usage) {
+            self.wait_and_then(&self.origin().gpu().enter()?, usage, Purpose::HostUse, drop)?;
+        }
         if usage == Use::Write {
             self.lock().contents().note_write_of_all();
         }
         Ok(())
+    }
+
+    /// Whether the host has nothing to wait for, in which case even a callback may use the memory.
+    fn is_known_free_for(&self, usage: Use) -> bool {
+        let tracked = self.lock();
+        !tracked.needs_turn(usage) && tracked.accesses.conflicting(usage).all(Ticket::is_settled)
     }
 
     /// Blocks until the work that conflicts with `usage` has finished, replays included. It holds
@@ -36,6 +44,7 @@ impl Resource {
     /// `keep` gets the turn that holds replays off, if there is one, before the wait.
     fn wait_and_then<'a, K>(
         &'a self,
+        entered: &Entered,
         usage: Use,
         purpose: Purpose,
         keep: impl FnOnce(Turn<'a>) -> K,
@@ -49,14 +58,14 @@ impl Resource {
         let needs_turn = tracked.needs_turn(usage);
         drop(tracked);
         if needs_turn {
-            self.origin().gpu().check_not_in_callback()?;
             let uses = smallvec![(self.tracker().id(), usage)];
-            let (turn, replays) = Board::of(self.origin()).begin_use(uses, None);
+            let (turn, replays) =
+                Board::of(self.origin()).begin(Work::Direct(uses, None), || Ok(()))?;
             kept = Some(keep(turn));
             earlier.extend(replays);
         }
         if !earlier.is_empty() {
-            earlier.iter().try_for_each(Ticket::wait)?;
+            earlier.iter().try_for_each(|work| work.wait(entered))?;
             if purpose == Purpose::HostUse {
                 earlier.iter().try_for_each(Ticket::report_failure)?;
             }
@@ -69,17 +78,20 @@ impl Resource {
 
     /// Blocks until no queued work uses the memory, which the caller has borrowed mutably. To keep
     /// replays off it too, bar it first.
-    pub(crate) fn wait_until_unused(&self) -> Result<()> {
-        self.origin().driver().check_process()?;
-        self.wait_and_then(Use::Write, Purpose::Remapping, drop).map(drop)
+    pub(crate) fn wait_until_unused(&self, entered: &Entered) -> Result<()> {
+        self.wait_and_then(entered, Use::Write, Purpose::Remapping, drop).map(drop)
     }
 
     /// Runs `work` while no queued work uses the memory, which the caller has borrowed mutably. Other
     /// threads' replays wait for it.
-    pub(crate) fn while_unused<R>(&self, work: impl FnOnce() -> Result<R>) -> Result<R> {
+    pub(crate) fn while_unused<R>(
+        &self,
+        entered: &Entered,
+        work: impl FnOnce() -> Result<R>,
+    ) -> Result<R> {
         // Most of the waiting is done before replays are held up.
-        self.wait_until_unused()?;
-        let _turn = self.wait_and_then(Use::Write, Purpose::Remapping, |turn| turn)?;
+        self.wait_until_unused(entered)?;
+        let _turn = self.wait_and_then(entered, Use::Write, Purpose::Remapping, |turn| turn)?;
         work()
     }
 

@@ -8,7 +8,7 @@ use loom::thread;
 use smallvec::smallvec;
 
 use super::Use;
-use super::board::Board;
+use super::board::{Board, Work};
 use super::groups::{GraphId, MemberId};
 use crate::base::Epoch;
 use crate::context::{ModelStream, Progress, StreamId, Tickets, model};
@@ -33,13 +33,14 @@ impl World {
     }
 
     fn replay(&self, graph: GraphId, stream: &Arc<ModelStream>) {
-        let (turn, waits) = self.board.begin_replay(graph, stream.id()).unwrap();
+        let (turn, waits) = self.board.begin(Work::Replay(graph, stream.id()), || Ok(())).unwrap();
         self.queue(stream, &waits);
         turn.finish(stream, Epoch(1));
     }
 
     fn direct(&self, usage: Use, stream: &Arc<ModelStream>) {
-        let (turn, waits) = self.board.begin_use(smallvec![(BUFFER, usage)], Some(stream.id()));
+        let work = Work::Direct(smallvec![(BUFFER, usage)], Some(stream.id()));
+        let (turn, waits) = self.board.begin(work, || Ok(())).unwrap();
         self.queue(stream, &waits);
         turn.finish(stream, Epoch(1));
     }

@@ -32,6 +32,7 @@ mod tracker;
 mod use_log;
 
 pub(crate) use access::Access;
+pub(crate) use board::Board;
 pub(crate) use captured::{Captured, OpenBody};
 pub(crate) use contents::note_discard;
 pub(crate) use holdings::Holdings;
@@ -40,7 +41,7 @@ pub(crate) use peer_uses::{Engine, PeerUse};
 pub(crate) use replays::Replays;
 pub(crate) use resource::Resource;
 pub(crate) use token::Token;
-pub(super) use tracker::Tracker;
+pub(crate) use tracker::{Liveness, Tracker};
 pub(crate) use use_log::{Runs, UseLog};
 
 use crate::base::{Error, ErrorKind};

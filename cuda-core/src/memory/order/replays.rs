@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::board::Board;
+use super::board::Work;
 use super::groups::GraphId;
 use super::use_log::ChangeCount;
 use super::{ASLEEP, Access, Holdings, PeerUse, UseLog};
@@ -31,7 +31,7 @@ pub(crate) struct Replays {
 
 impl Replays {
     pub(crate) fn new(shared: &Arc<DriverState>, holdings: Holdings, log: UseLog) -> Self {
-        let (board, holds) = (Board::of_driver(shared), &holdings.holds);
+        let (board, holds) = (&shared.replay_lock, &holdings.holds);
         let held = holds.iter().map(|hold| (hold.tracker.id(), hold.usage()));
         let (id, mut gates) = (board.with_groups(|groups| groups.add_graph(held)), Vec::new());
         // A use that ends from here on notes itself on the board. The trackers have the earlier ones.
@@ -101,17 +101,24 @@ impl Replays {
         stream: &Stream,
         launch: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
-        stream.gpu().check_not_in_callback()?;
-        let (operation, timeline) = (stream.begin_work()?, stream.timeline());
+        let (mut operation, timeline) = (stream.begin_work()?, stream.timeline());
         let mut passes = Vec::new();
-        if !matches!(operation, Operation::Counted(_)) || self.known_to_gates != Some(stream.id()) {
-            for gate in &self.gates {
+        let mut take_passes = || -> Result<()> {
+            for gate in &self.gates[passes.len()..] {
                 passes.push(gate.enter(timeline).ok_or(ASLEEP)?);
             }
+            Ok(())
+        };
+        if !matches!(operation, Operation::Counted(_)) || self.known_to_gates != Some(stream.id()) {
+            take_passes()?;
             self.known_to_gates = Some(stream.id());
         }
-        let board = Board::of_driver(&self.shared);
-        let (turn, earlier) = board.begin_replay(self.id, stream.id())?;
+        let board = &self.shared.replay_lock;
+        let (turn, earlier) = board.begin(Work::Replay(self.id, stream.id()), || {
+            take_passes()?;
+            operation = Operation::Gated;
+            Ok(())
+        })?;
         let changes = Some(board.changes.count_for(&self.log));
         let outcome = (self.checked_at != changes).then(|| self.log.check(&self.holdings));
         let outcome = outcome.transpose()?;
@@ -127,7 +134,7 @@ impl Replays {
 
     /// The last replay, which follows all the others.
     pub(crate) fn last(&self) -> Option<Ticket> {
-        let last = Board::of_driver(&self.shared).with_groups(|groups| groups.last_replay(self.id));
+        let last = self.shared.replay_lock.with_groups(|groups| groups.last_replay(self.id));
         last.or_else(|| self.inherited.clone())
     }
 }
@@ -135,7 +142,7 @@ impl Replays {
 impl Drop for Replays {
     fn drop(&mut self) {
         let held = self.holdings.holds.iter().map(|hold| hold.tracker.id());
-        Board::of_driver(&self.shared).with_groups(|groups| groups.remove_graph(self.id, held));
+        self.shared.replay_lock.with_groups(|groups| groups.remove_graph(self.id, held));
         // Tickets that went under the board's lock may have been their streams' last.
         self.shared.run_deferred();
     }

@@ -55,7 +55,10 @@ impl Resource {
 
     /// The stream that last wrote it, or else its origin.
     pub(crate) fn home(&self) -> Stream {
-        let tracked = self.tracker.get().and_then(|it| it.state.enter(self.origin.driver()).ok());
+        let tracked = self
+            .tracker
+            .get()
+            .and_then(|it| it.state.lock_unless_forked(self.origin.driver()).ok());
         tracked.map_or_else(|| self.origin.clone(), |tracked| tracked.home.clone())
     }
 

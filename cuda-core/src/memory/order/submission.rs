@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::board::{Board, OwnedTurn, Turn};
+use super::board::{Board, OwnedTurn, Turn, Work};
 use super::captured::Captured;
 use super::groups::Uses;
-use super::{ASLEEP, Access, Loan, Use};
+use super::{ASLEEP, Access, Loan, Resource, Use};
 use crate::backing::Lead;
 use crate::base::{Epoch, Result};
-use crate::context::{Pass, Ticket, Tickets};
+use crate::context::{Gate, Pass, Ticket, Tickets};
 use crate::runtime::{Capture, Operation, Stream};
 
 /// An operation that is ordered after the work that conflicts with its accesses. Queue it on
@@ -52,7 +52,37 @@ impl Stream {
     where
         A: Iterator<Item = Access<'s>> + Clone,
     {
-        let (accesses, operation) = (accesses.into_iter(), self.begin_work()?);
+        self.submit_as(self.begin_work()?, accesses.into_iter())
+    }
+
+    /// Like [`Stream::submit`], for an operation that may block, as a staged transfer does. Only a
+    /// sleep of its own memory waits for it.
+    pub(crate) fn submit_long<'s, A>(
+        &'s self,
+        accesses: impl IntoIterator<IntoIter = A>,
+    ) -> Result<Submission<'s, A>>
+    where
+        A: Iterator<Item = Access<'s>> + Clone,
+    {
+        self.submit_as(self.begin_long()?, accesses.into_iter())
+    }
+
+    fn begin_long(&self) -> Result<Operation<'_>> {
+        Ok(match self.begin_work()? {
+            Operation::Counted(_) => Operation::Gated,
+            other => other,
+        })
+    }
+
+    #[inline(always)]
+    fn submit_as<'s, A>(
+        &'s self,
+        mut operation: Operation<'s>,
+        accesses: A,
+    ) -> Result<Submission<'s, A>>
+    where
+        A: Iterator<Item = Access<'s>> + Clone,
+    {
         let (generation, noted) = (self.generation(), self.timeline().now());
         let checked = if matches!(operation, Operation::Counted(_))
             && accesses.clone().all(|access| access.is_admitted(generation))
@@ -60,16 +90,16 @@ impl Stream {
             accesses.clone().for_each(|access| access.resource().note_use(noted));
             None
         } else {
-            Some(self.admit_all(&operation, noted, &mut accesses.clone())?)
+            Some(self.admit_all(&mut operation, noted, &mut accesses.clone())?)
         };
         Ok(Submission { stream: self, accesses, noted, checked, operation })
     }
 
     /// Orders the stream for work that another library will queue on it.
     pub(crate) fn acquire_access(&self, access: Option<Access<'_>>) -> Result<()> {
-        let operation = self.begin_work()?;
+        let mut operation = self.begin_work()?;
         let mut accesses = access.map(Access::in_part).into_iter();
-        let checked = self.admit_all(&operation, Epoch::OPEN, &mut accesses)?;
+        let checked = self.admit_all(&mut operation, Epoch::OPEN, &mut accesses)?;
         if let Some(turn) = checked.turn {
             turn.finish(self.timeline(), Epoch::OPEN);
         }
@@ -80,12 +110,8 @@ impl Stream {
     /// a copy in safe code, so every element must be committed.
     #[cfg_attr(not(feature = "cudarc"), expect(dead_code))]
     pub(crate) fn lend_access(&self, access: Option<Access<'_>>) -> Result<Loan> {
-        let checked = match self.begin_work()? {
-            recorded @ Operation::Recorded(..) => {
-                self.admit_all(&recorded, Epoch::OPEN, &mut access.into_iter())?
-            }
-            _ => self.admit_all(&Operation::Gated, Epoch::OPEN, &mut access.into_iter())?,
-        };
+        let checked =
+            self.admit_all(&mut self.begin_long()?, Epoch::OPEN, &mut access.into_iter())?;
         self.acquire_access(access)?;
         Ok(Loan::new(checked.turn.map(|turn| OwnedTurn::new(self, turn)), checked.passes))
     }
@@ -93,13 +119,13 @@ impl Stream {
     #[inline(never)]
     fn admit_all<'s>(
         &'s self,
-        operation: &Operation<'_>,
+        operation: &mut Operation<'_>,
         epoch: Epoch,
         accesses: &mut dyn Iterator<Item = Access<'_>>,
     ) -> Result<Checked<'s>> {
-        self.gpu().check_not_in_callback()?;
         let (mut checked, mut contested) = (Checked::default(), Uses::new());
         let mut rewrites = SmallVec::<[Access<'_>; 1]>::new();
+        let mut ungated = SmallVec::<[&Resource; 8]>::new();
         for access in accesses {
             let resource = access.resource();
             access.check_driver(self.driver())?;
@@ -107,9 +133,9 @@ impl Stream {
                 checked.passes.extend(Captured::declare(capture, self, access)?);
                 continue;
             }
-            let is_gated = matches!(operation, Operation::Gated);
-            if is_gated && let Some(gate) = resource.gate() {
-                checked.passes.push(gate.enter(self.timeline()).ok_or(ASLEEP)?);
+            match operation {
+                Operation::Gated => checked.take_pass(resource.gate().as_ref(), self)?,
+                _ => ungated.push(resource),
             }
             if access.is_admitted(self.generation()) {
                 if epoch == Epoch::OPEN {
@@ -128,7 +154,14 @@ impl Stream {
             }
         }
         if !contested.is_empty() {
-            let (turn, replays) = Board::of(self).begin_use(contested, Some(self.id()));
+            let (turn, replays) =
+                Board::of(self).begin(Work::Direct(contested, Some(self.id())), || {
+                    ungated
+                        .iter()
+                        .try_for_each(|it| checked.take_pass(it.gate().as_ref(), self))?;
+                    *operation = Operation::Gated;
+                    Ok(())
+                })?;
             checked.turn = Some(turn);
             replays.iter().try_for_each(|replay| self.queue().depend_on(replay))?;
         }
@@ -159,8 +192,8 @@ impl Stream {
         if is_exposed && !is_home && (is_new || usage == Use::Write) {
             earlier.push(tracked.home.timeline().ticket());
         }
-        if is_new && let Some(gate) = &tracked.gate {
-            checked.passes.push(gate.enter(self.timeline()).ok_or(ASLEEP)?);
+        if is_new {
+            checked.take_pass(tracked.gate.as_ref(), self)?;
         }
         // No discard can come now, until the operation is queued.
         let is_frozen = tracked.is_frozen;
@@ -226,6 +259,15 @@ impl<'s, A: Iterator<Item = Access<'s>> + Clone> Submission<'s, A> {
 }
 
 impl Checked<'_> {
+    fn take_pass(&mut self, gate: Option<&Arc<Gate>>, stream: &Stream) -> Result<()> {
+        if let Some(gate) = gate
+            && !self.passes.iter().any(|pass| Arc::ptr_eq(pass.gate(), gate))
+        {
+            self.passes.push(gate.enter(stream.timeline()).ok_or(ASLEEP)?);
+        }
+        Ok(())
+    }
+
     #[inline(never)]
     fn finish(self, stream: &Stream, epoch: Epoch) {
         if self.needs_mark {

@@ -1,6 +1,6 @@
 //! A resource's ordering state once it has left the fast path.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 use super::accesses::Accesses;
 use super::board::Board;
@@ -11,6 +11,7 @@ use super::readers::Readers;
 use super::{Bar, Use};
 use crate::base::{Epoch, Error, ErrorKind, MemoryKind, Mutex, Rank, Result};
 use crate::context::{Gate, Generation};
+use crate::memory::Allocation;
 use crate::memory::free::{Memory, PendingFree};
 use crate::runtime::Stream;
 
@@ -43,10 +44,22 @@ pub(super) struct Tracked {
     /// Reach it through [`Tracked::contents`].
     pub(super) contents: Contents,
     kind: MemoryKind,
-    /// Dropped after the memory has been freed.
-    guards: Vec<Box<dyn Send + Sync>>,
     /// The memory and its origin, once the allocation has been dropped.
     orphan: Option<(Memory, Stream)>,
+}
+
+/// Tells whether an allocation or a graph still holds some memory.
+#[derive(Debug)]
+pub(crate) struct Liveness(Weak<Tracker>);
+
+impl Liveness {
+    pub(crate) fn of(allocation: &Allocation) -> Self {
+        Self(Arc::downgrade(allocation.resource().tracker()))
+    }
+
+    pub(crate) fn is_live(&self) -> bool {
+        self.0.strong_count() > 0
+    }
 }
 
 impl Tracker {
@@ -72,7 +85,6 @@ impl Tracker {
             is_frozen: false,
             contents: Contents::new(made_in),
             kind,
-            guards: Vec::new(),
             orphan: None,
         };
         Arc::new(Self { state: Mutex::new(Rank::Tracker, tracked), readers: OnceLock::new() })
@@ -90,12 +102,9 @@ impl Tracker {
         }
     }
 
-    pub(in crate::memory) fn add_guard(&self, guard: Box<dyn Send + Sync>) {
-        self.state.lock().guards.push(guard);
-    }
-
-    pub(in crate::memory) fn has_guards(&self) -> bool {
-        !self.state.lock().guards.is_empty()
+    /// Whether its allocation has been dropped, so that only graphs keep the memory.
+    pub(super) fn is_orphan(&self) -> bool {
+        self.state.lock().orphan.is_some()
     }
 
     /// Gives up the allocation's share. If no graph has one, that frees the memory now.
@@ -110,10 +119,10 @@ impl Tracker {
 
 impl Drop for Tracker {
     fn drop(&mut self) {
-        let Tracked { home, accesses, guards, orphan, .. } = self.state.get_mut();
+        let Tracked { home, accesses, orphan, .. } = self.state.get_mut();
         if let Some((memory, origin)) = orphan.take() {
             let users = accesses.conflicting(Use::Write).map(|it| it.clone().resolved()).collect();
-            PendingFree::start(memory, origin, Some(home.clone()), users, std::mem::take(guards));
+            PendingFree::start(memory, origin, Some(home.clone()), users);
         }
     }
 }

@@ -73,7 +73,7 @@ impl Flag {
     /// nothing.
     pub fn store(&self, value: u32) {
         let FlagState { word, schedule } = &**self.state();
-        if let Ok(mut schedule) = schedule.enter(word.gpu().driver()) {
+        if let Ok(mut schedule) = schedule.lock_unless_forked(word.gpu().driver()) {
             word.store(value);
             schedule.note_store(value);
         }

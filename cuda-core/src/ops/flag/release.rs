@@ -8,13 +8,13 @@ use std::time::Duration;
 use super::FlagState;
 use super::schedule::{Release, Schedule};
 use crate::base::Result;
-use crate::context::{Teardown, Ticket};
+use crate::context::{Entered, Teardown, Ticket, first_pending};
 
 impl FlagState {
     /// Makes a change that may leave a wait with no way to end, and releases the flag if it has.
     pub(super) fn change_and_release(self: &Arc<Self>, change: impl FnOnce(&mut Schedule)) {
         let gpu = self.word.gpu();
-        let Ok(mut schedule) = self.schedule.enter(gpu.driver()) else { return };
+        let Ok(mut schedule) = self.schedule.lock_unless_forked(gpu.driver()) else { return };
         change(&mut schedule);
         if !schedule.is_stuck(self.word.load()) {
             return;
@@ -22,8 +22,10 @@ impl FlagState {
         // Some of those operations may have run already. A callback cannot ask, and does without.
         let tickets = schedule.tickets();
         drop(schedule);
-        for ticket in &tickets {
-            _ = ticket.poll();
+        if let Ok(entered) = gpu.enter() {
+            for ticket in &tickets {
+                _ = ticket.poll(&entered);
+            }
         }
         let mut schedule = self.schedule.lock();
         if schedule.is_stuck(self.word.load())
@@ -64,8 +66,12 @@ impl Keeper {
 impl Teardown for Keeper {
     const DISTURBS_CAPTURES: bool = false;
 
-    fn would_wait(&self) -> bool {
-        self.waits.iter().any(Ticket::is_pending)
+    fn pending_work(&self, entered: &Entered) -> Option<Ticket> {
+        first_pending(entered, self.waits.iter().cloned())
+    }
+
+    fn frees_memory(&self) -> bool {
+        false
     }
 }
 

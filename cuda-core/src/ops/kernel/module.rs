@@ -86,7 +86,7 @@ impl Device {
         image.check_linked()?;
         // SAFETY: text ends in a NUL, and a binary's extents all lie within the copy.
         let load =
-            || unsafe { cuda_driver::Module::load_image(self.context(), image.terminated()) };
+            |context: &_| unsafe { cuda_driver::Module::load_image(context, image.terminated()) };
         let raw = self
             .gpu()
             .with_recovery(Need::unknown("a module"), load)
@@ -205,7 +205,7 @@ impl Module {
         let symbol = CString::new(self.symbol(name)).ok().filter(|symbol| !symbol.is_empty());
         let Some(symbol) = symbol else { return Ok(None) };
         // With lazy loading, this is when the code or the variable takes its memory.
-        match self.device().gpu().with_recovery(Need::unknown("a module"), || ask(&symbol)) {
+        match self.device().gpu().with_recovery(Need::unknown("a module"), |_| ask(&symbol)) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
             found => found.map(Some),
         }

@@ -127,10 +127,11 @@ impl Stream {
     ) -> Result<()> {
         let uploads = pairs.clone().map(|(source, target)| Upload { source, to: target.start() });
         let uploads = Vec::from_iter(uploads);
-        let submission = self.submit(pairs.filter_map(|(_, target)| target.access()))?;
+        let entered = self.gpu().enter()?;
+        let submission = self.submit_long(pairs.filter_map(|(_, target)| target.access()))?;
         let (staging, options) = (self.device().staging(), (threads, submission.lead()));
         // SAFETY: the stream is not capturing, and each write is declared.
-        unsafe { staging.upload(self.queue(), &uploads, options) }
+        unsafe { staging.upload(&entered, self.queue(), &uploads, options) }
     }
 }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use bytemuck::Pod;
 
 use super::check_lengths;
-use crate::backing::{Download, Source, Staging, Threads, Upload, with_room_for};
+use crate::backing::{Download, Source, Threads, Upload, with_room_for};
 use crate::base::Result;
 use crate::memory::{Buffer, MemoryResource, Use, View, ViewMut};
 use crate::ops::reach::{Engine, Route};
@@ -64,22 +64,24 @@ impl Stream {
             return self.detour(operand, |there| there.upload_by(threads, source, target));
         }
         let (source, to): (&[u8], _) = (bytemuck::cast_slice(source), target.start());
-        let (submission, staging) = (self.submit(target.access())?, self.device().staging());
-        if let Some(capture) = submission.capture() {
+        let staging = self.device().staging();
+        if let Some(capture) = self.capture() {
+            let submission = self.submit(target.access())?;
             let kept = Arc::new(staging.keep(source)?);
             capture.keep(&kept);
             // SAFETY: the graph keeps the source, and the write is declared.
             return Ok(unsafe { submission.raw().copy(kept.address(), to, source.len()) }?);
         }
-        // SAFETY: the stream is not capturing, and the write is declared.
-        unsafe {
-            if !target.kind().is_host_visible() && Staging::upload_short(self.queue(), source, to)?
-            {
-                return Ok(());
-            }
-            let upload = Upload { source: Source::Slice(source), to };
-            staging.upload(self.queue(), &[upload], (threads, submission.lead()))
+        if !target.kind().is_host_visible() && staging.is_short(source.len()) {
+            let _submission = self.submit(target.access())?;
+            // SAFETY: the stream is not capturing, and the write of device memory is declared.
+            return unsafe { staging.upload_short(self.queue(), source, to) };
         }
+        let entered = self.gpu().enter()?;
+        let submission = self.submit_long(target.access())?;
+        let upload = Upload { source: Source::Slice(source), to };
+        // SAFETY: the stream is not capturing, and the write is declared.
+        unsafe { staging.upload(&entered, self.queue(), &[upload], (threads, submission.lead())) }
     }
 
     /// Waits for the work that writes `source`, and returns its elements.
@@ -139,13 +141,20 @@ impl Stream {
         if let Route::Blocked(operand) = route {
             return self.detour(operand, |there| there.download_to(threads, source, target));
         }
-        let submission = self.submit(source.access())?;
+        let entered = self.gpu().enter()?;
+        let submission = self.submit_long(source.access())?;
         let epoch = self.timeline().now();
         // SAFETY: the slice is `bytes` long, the stream is not capturing, and the read is declared.
         unsafe {
             let target = std::slice::from_raw_parts_mut(target.as_mut_ptr().cast(), bytes);
             let download = Download { from: source.start(), target };
-            self.device().staging().download(self.queue(), &mut [download], threads, submission)?;
+            self.device().staging().download(
+                &entered,
+                self.queue(),
+                &mut [download],
+                threads,
+                submission,
+            )?;
         }
         self.timeline().report_failure(epoch)
     }

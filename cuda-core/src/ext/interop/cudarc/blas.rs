@@ -13,7 +13,7 @@ use bytemuck::Pod;
 
 use super::{Lent, LentMut, SharedStream};
 use crate::base::{Error, ErrorKind, MIB, MemoryKind, Result};
-use crate::context::{Gpu, Guarded, Need, Teardown};
+use crate::context::{Entered, Gpu, Guarded, Need, Teardown};
 use crate::fit::ALIGNMENT;
 use crate::memory::{Buffer, View, ViewMut};
 use crate::runtime::{Device, Stream};
@@ -93,7 +93,7 @@ impl Blas {
         }
         let device = workspace.home().device().clone();
         let (resting, gpu) = (device.to_cudarc()?.default_stream(), device.gpu());
-        let blas = gpu.with_recovery(Need::unknown("cuBLAS"), || create(&device, &resting))?;
+        let blas = gpu.with_recovery(Need::unknown("cuBLAS"), |_| create(&device, &resting))?;
         let handle = Handle { blas: Mutex::new(Some(blas)), gpu: gpu.clone() };
         Ok(Self { handle: Arc::new(gpu.guard(handle)), workspace, resting })
     }
@@ -182,8 +182,8 @@ impl Deref for BlasCalls<'_> {
 }
 
 impl Teardown for Handle {
-    fn would_wait(&self) -> bool {
-        self.gpu.context().without_captures(|| ()).is_none()
+    fn is_held_up(&self, entered: &Entered) -> bool {
+        self.gpu.context(entered).without_captures(|| ()).is_none()
     }
 }
 
@@ -193,7 +193,11 @@ impl Drop for Handle {
         let (gpu, blas) = (&self.gpu, self.blas.get_mut().unwrap_or_else(PoisonError::into_inner));
         // cudarc panics if the call fails, as it does in a context that is lost.
         let mut destroy = || _ = std::panic::catch_unwind(AssertUnwindSafe(|| drop(blas.take())));
-        if gpu.context().without_captures(|| gpu.context().with_current(&mut destroy)).is_none() {
+        let destroyed = gpu.enter().ok().and_then(|entered| {
+            let context = gpu.context(&entered);
+            context.without_captures(|| context.with_current(&mut destroy))
+        });
+        if destroyed.is_none() {
             gpu.shared().postpone(Self { blas: Mutex::new(blas.take()), gpu: gpu.clone() });
         }
         std::mem::forget(blas.take());

@@ -4,6 +4,7 @@
 //! next use waits for whatever that stream has queued by then.
 #![allow(unsafe_code)]
 
+use std::cell::Cell;
 use std::sync::Arc;
 
 use ::cudarc::driver::sys::{CUdeviceptr, CUresult};
@@ -14,14 +15,16 @@ use ::cudarc::driver::{
 use bytemuck::Pod;
 
 use super::SharedStream;
-use crate::base::{ErrorKind, Result};
-use crate::memory::{Captured, Loan, View, ViewMut};
+use crate::base::{Error, ErrorKind, Result};
+use crate::memory::{Loan, View, ViewMut};
+use crate::runtime::Device;
 
 /// A view that cudarc may read: a `DevicePtr`, and by reference a kernel argument.
 ///
 /// Calls on the [`SharedStream`] that lent it are ordered with the buffer's other uses, even if
 /// this or cudarc's guard is forgotten. On any other stream, a call that takes a `DevicePtr` blocks
-/// the host until it has run. A launch does not say its stream, so it must be the shared one.
+/// the host until it has run. A launch does not say its stream, so it must be the shared one. cudarc's
+/// copy to another device does not say its stream either, and is refused.
 ///
 /// While it exists, other threads wait to put its memory to sleep, or to replay a graph that conflicts
 /// with it. So drop it after the calls.
@@ -34,6 +37,7 @@ pub struct Lent<'a, T> {
     address: CUdeviceptr,
     shared: &'a SharedStream,
     loan: Loan,
+    was_asked_for_stream: Cell<bool>,
 }
 
 /// Like [`Lent`], for calls that write: a `DevicePtrMut`, and by `&mut` a kernel argument.
@@ -43,6 +47,7 @@ pub struct LentMut<'a, T> {
     address: CUdeviceptr,
     shared: &'a SharedStream,
     loan: Loan,
+    was_asked_for_stream: Cell<bool>,
 }
 
 static_assertions::assert_not_impl_any!(Lent<'static, u8>: Send, Sync);
@@ -53,7 +58,13 @@ impl SharedStream {
     pub fn lend<'a, T: Pod>(&'a self, source: impl Into<View<'a, T>>) -> Result<Lent<'a, T>> {
         let view = source.into();
         let loan = self.ours.lend_access(view.access())?;
-        Ok(Lent { view, address: view.start().as_raw(), shared: self, loan })
+        Ok(Lent {
+            view,
+            address: view.start().as_raw(),
+            shared: self,
+            loan,
+            was_asked_for_stream: Cell::new(false),
+        })
     }
 
     /// Orders this stream to write `target`, and lends it to cudarc.
@@ -63,7 +74,30 @@ impl SharedStream {
     ) -> Result<LentMut<'a, T>> {
         let view = target.into();
         let loan = self.ours.lend_access(view.access())?;
-        Ok(LentMut { address: view.start().as_raw(), view, shared: self, loan })
+        Ok(LentMut {
+            address: view.start().as_raw(),
+            view,
+            shared: self,
+            loan,
+            was_asked_for_stream: Cell::new(false),
+        })
+    }
+
+    /// cudarc's copy between contexts asks its source for its stream, and then for its address on that
+    /// stream, with the target's context current. The copy runs on a stream that we never learn of.
+    fn check_not_copied_away(&self, was_asked_for_stream: bool, caller: &CudaStream) -> Result<()> {
+        let may_be_copy = was_asked_for_stream && *caller == *self.home;
+        if may_be_copy && Self::is_another_context_current(self.ours.device())? {
+            return Err(Error::invalid(
+                "cudarc cannot order a copy of a lent buffer to another device; use Stream::copy",
+            ));
+        }
+        Ok(())
+    }
+
+    fn is_another_context_current(device: &Device) -> Result<bool> {
+        let current = ::cudarc::driver::result::ctx::get_current()?;
+        Ok(current.is_some_and(|current| current.cast() != device.context().as_raw()))
     }
 
     /// Passes on an address that this stream has acquired, for a call on `caller`.
@@ -76,7 +110,7 @@ impl SharedStream {
             && *caller != *self.theirs
         {
             // A wait would draw that stream into the capture, and a null pointer would fault.
-            Captured::of(capture).spoil(
+            capture.used.spoil(
                 "a buffer that the capture had lent was given to a call on another stream, which \
                  ran at once and is not in the graph",
             );
@@ -117,6 +151,7 @@ impl<T: Pod> DeviceSlice<T> for Lent<'_, T> {
     }
 
     fn stream(&self) -> &Arc<CudaStream> {
+        self.was_asked_for_stream.set(true);
         &self.shared.home
     }
 }
@@ -127,20 +162,25 @@ impl<T: Pod> DeviceSlice<T> for LentMut<'_, T> {
     }
 
     fn stream(&self) -> &Arc<CudaStream> {
+        self.was_asked_for_stream.set(true);
         &self.shared.home
     }
 }
 
 impl<T: Pod> DevicePtr<T> for Lent<'_, T> {
     fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
-        let acquired = self.shared.ours.acquire(self.view);
+        let is_orderable =
+            self.shared.check_not_copied_away(self.was_asked_for_stream.take(), stream);
+        let acquired = is_orderable.and_then(|()| self.shared.ours.acquire(self.view));
         self.shared.hand_over(despite_sleep(acquired, &self.loan, self.address), stream)
     }
 }
 
 impl<T: Pod> DevicePtr<T> for LentMut<'_, T> {
     fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
-        let acquired = self.shared.ours.acquire(&self.view);
+        let is_orderable =
+            self.shared.check_not_copied_away(self.was_asked_for_stream.take(), stream);
+        let acquired = is_orderable.and_then(|()| self.shared.ours.acquire(&self.view));
         self.shared.hand_over(despite_sleep(acquired, &self.loan, self.address), stream)
     }
 }

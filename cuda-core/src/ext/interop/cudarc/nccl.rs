@@ -90,7 +90,7 @@ impl Nccl {
             let stream = super::call_cudarc(device, || context.new_stream())?;
             streams.push(SharedStream::adopt(device, &stream)?);
             peers.push(open_to_peers(device)?);
-            device.gpu().reclaim(COMMUNICATOR_BYTES);
+            device.gpu().reclaim(&device.gpu().enter()?, COMMUNICATOR_BYTES);
         }
         let theirs = Vec::from_iter(streams.iter().map(|shared| shared.cudarc().clone()));
         // cudarc panics where it finds no library.
@@ -152,7 +152,7 @@ impl Nccl {
 
 /// NCCL allocates, and changes the thread's device.
 fn call_nccl<R>(device: &Device, call: impl FnOnce() -> R) -> Result<R> {
-    device.gpu().with_relaxed_capture(|| device.context().with_current(call))
+    device.gpu().enter_and_call(|context| context.with_current(call))
 }
 
 impl<'a> NcclRank<'a, '_> {

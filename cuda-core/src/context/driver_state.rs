@@ -1,0 +1,38 @@
+//! What all the devices of one driver share.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use cuda_driver::Driver;
+
+use super::drop_queue::DropQueues;
+use super::host::HostClaims;
+use crate::memory::Board;
+
+pub(crate) struct DriverState {
+    driver: Driver,
+    /// Whether a pool has been made on any of them.
+    pub(super) has_pools: AtomicBool,
+    /// A graph may hold another device's memory, so one serves them all.
+    pub(crate) replay_lock: Board,
+    pub(super) host_claims: HostClaims,
+    pub(super) drops: DropQueues,
+}
+
+impl DriverState {
+    pub(crate) fn new(driver: &Driver) -> Arc<Self> {
+        super::biased::prepare();
+        Arc::new(Self {
+            driver: driver.clone(),
+            has_pools: AtomicBool::new(false),
+            replay_lock: Board::default(),
+            host_claims: HostClaims::default(),
+            drops: DropQueues::default(),
+        })
+    }
+
+    #[inline]
+    pub(crate) fn driver(&self) -> &Driver {
+        &self.driver
+    }
+}

@@ -1,0 +1,109 @@
+//! The one way to hear that an allocation has been freed.
+
+use std::sync::Arc;
+
+use cuda_driver::DevicePtr;
+
+use super::free::Memory;
+use super::{Devices, FreeWhen, Freed, Owner};
+use crate::alloc::PoolState;
+use crate::base::Result;
+
+/// It hears after the memory has gone back. If that has to be leaked, so is the listener.
+pub(crate) trait FreeListener: Send + Sync + 'static {
+    fn on_free(self: Arc<Self>, bytes: usize);
+}
+
+/// A value whose drop is all that is wanted.
+pub(super) struct DropOnFree<G>(pub(super) G);
+
+impl<G: Send + Sync + 'static> FreeListener for DropOnFree<G> {
+    fn on_free(self: Arc<Self>, _: usize) {}
+}
+
+impl Memory {
+    /// The first listener of an arena's block takes the place of its owner, which costs no heap
+    /// allocation. Any other wraps the owner.
+    #[inline]
+    pub(super) fn add_listener(&mut self, listener: Arc<impl FreeListener>, bytes: usize) {
+        let owner = self.owner.take();
+        self.owner = Some(match (&self.block, owner) {
+            (Some(_), None) if bytes == self.bytes => listener,
+            (_, owner) => Arc::new(Heard { owner, listener, bytes }),
+        });
+    }
+}
+
+impl<L: FreeListener> Owner for L {
+    fn free_when(&self) -> FreeWhen {
+        FreeWhen::AtOnce
+    }
+
+    fn free(self: Arc<Self>, freed: Freed<'_>) -> Result<()> {
+        self.on_free(freed.bytes());
+        Ok(())
+    }
+
+    fn note_block_freed(self: Arc<Self>, bytes: usize) {
+        self.on_free(bytes);
+    }
+}
+
+/// An allocation's owner, if it has one, and a listener.
+struct Heard<L> {
+    owner: Option<Arc<dyn Owner>>,
+    listener: Arc<L>,
+    /// What the listener is told.
+    bytes: usize,
+}
+
+impl<L> Heard<L> {
+    fn take(self: Arc<Self>) -> Self {
+        Arc::into_inner(self).expect("only its allocation has it")
+    }
+}
+
+impl<L: FreeListener> Owner for Heard<L> {
+    fn free_when(&self) -> FreeWhen {
+        self.owner.as_ref().map_or(FreeWhen::AtOnce, |owner| owner.free_when())
+    }
+
+    fn free(self: Arc<Self>, freed: Freed<'_>) -> Result<()> {
+        let Self { owner, listener, bytes } = self.take();
+        let outcome = owner.map_or(Ok(()), |owner| freed.give_to(owner));
+        match outcome {
+            Ok(()) => listener.on_free(bytes),
+            // It may own the memory, or account for it.
+            Err(_) => std::mem::forget(listener),
+        }
+        outcome
+    }
+
+    fn note_block_freed(self: Arc<Self>, block_bytes: usize) {
+        let Self { owner, listener, bytes } = self.take();
+        if let Some(earlier) = owner {
+            earlier.note_block_freed(block_bytes);
+        }
+        listener.on_free(bytes);
+    }
+
+    fn may_wait_for_device(&self) -> bool {
+        self.owner.as_ref().is_some_and(|owner| owner.may_wait_for_device())
+    }
+
+    fn host_address(&self, address: DevicePtr) -> DevicePtr {
+        self.owner.as_ref().map_or(address, |owner| owner.host_address(address))
+    }
+
+    fn devices(&self) -> Option<Devices> {
+        self.owner.as_ref()?.devices()
+    }
+
+    fn admit_discard(&self) -> bool {
+        self.owner.as_ref().is_none_or(|owner| owner.admit_discard())
+    }
+
+    fn into_pool(self: Arc<Self>) -> Option<Arc<PoolState>> {
+        self.owner.clone()?.into_pool()
+    }
+}

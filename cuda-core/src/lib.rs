@@ -2,6 +2,7 @@
 #![deny(unsafe_code)]
 
 mod alloc;
+mod arena;
 mod backing;
 mod base;
 #[cfg(doctest)]
@@ -16,13 +17,11 @@ mod runtime;
 mod sleep;
 
 pub use alloc::{
-    Arena, ArenaBuilder, Budget, CapDecided, CapUndecided, CurrentPool, GraphPool,
-    GraphPoolBuilder, Growth, HostBackup, Metered, MeteredStats, OnPressure, PagePool,
-    PagePoolBuilder, PinnedCache, PlainDevice, PlainManaged, PlainPinned, Pool, PoolBuilder,
-    Pressure, Registered, Relief, VirtualBuffer, VirtualBufferBuilder,
+    Budget, CapDecided, CapUndecided, CurrentPool, Growth, Metered, MeteredStats, OnPressure,
+    PagePool, PagePoolBuilder, PinnedCache, PlainDevice, PlainManaged, PlainPinned, Pool,
+    PoolBuilder, Pressure, Registered, Relief, VirtualBuffer, VirtualBufferBuilder,
 };
-
-pub use backing::SleepContents;
+pub use arena::{Arena, ArenaBuilder, GraphPool, GraphPoolBuilder};
 pub use base::{
     AddressHolder, Error, ErrorKind, GIB, KIB, MIB, MemoryHolder, MemoryKind, MemoryReport,
     MemoryStats, OutOfMemory, OutOfMemoryCause, Rejected, Result, Usage,
@@ -50,4 +49,4 @@ pub use ops::{
 #[cfg(feature = "compile-cache")]
 pub use ops::{CompileCache, CompileCacheStats};
 pub use runtime::{Completion, Device, Event, Partition, Stream};
-pub use sleep::Sleep;
+pub use sleep::{HostBackup, Sleep, SleepContents};

@@ -5,11 +5,12 @@ use std::num::NonZeroUsize;
 use bytemuck::Pod;
 use cuda_driver::DeviceAttribute;
 
-use super::Temporaries;
-use crate::alloc::{Arena, PlainDevice, Pool};
+use super::{PlainDevice, Pool};
+use crate::arena::{Arena, HeapSlot};
 use crate::base::{Error, ErrorKind, MemoryKind, Result, Usage};
+use crate::graph::capture::Temporaries;
 use crate::memory::{Allocation, Buffer, MemoryResource};
-use crate::runtime::{Device, HeapSlot, Stream};
+use crate::runtime::{Device, Stream};
 
 /// The best resource that a device supports.
 pub(crate) enum DefaultResource {

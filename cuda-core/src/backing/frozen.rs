@@ -40,7 +40,7 @@ impl FrozenSpans {
     }
 
     /// Those that lie within `span`, in order.
-    pub(super) fn within(&self, span: &Span) -> Vec<(Span, Weak<FrozenSpan>)> {
+    pub(crate) fn within(&self, span: &Span) -> Vec<(Span, Weak<FrozenSpan>)> {
         let found = Vec::from_iter(self.spans.lock().range(span.clone()).map(|(_, it)| it.clone()));
         let with_span = |frozen: Weak<FrozenSpan>| Some((frozen.upgrade()?.span.clone(), frozen));
         found.into_iter().filter_map(with_span).filter(|(it, _)| it.end <= span.end).collect()

@@ -2,8 +2,6 @@
 //! and from the host.
 
 mod addresses;
-mod backup;
-mod backup_store;
 mod copies;
 mod frozen;
 mod grant;
@@ -15,9 +13,6 @@ mod staging;
 mod threads;
 
 pub(crate) use addresses::{Addresses, Grant, MappedRun, ReplaceError, span_of};
-pub use backup::SleepContents;
-pub(crate) use backup::{Backup, Keep};
-pub(crate) use backup_store::BackupStore;
 pub(crate) use copies::{Download, Source, Upload};
 pub(crate) use frozen::FrozenSpan;
 pub(crate) use grant::grant;

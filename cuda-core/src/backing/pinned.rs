@@ -23,8 +23,8 @@ pub(crate) struct PinnedSlabs {
     books: Guarded<Mutex<Books>>,
     /// Shared by the threads that are pinning or releasing. It is taken and let go under that lock.
     pub(super) in_flight: FairRwLock,
-    pub(super) name: &'static str,
-    pub(super) cap: usize,
+    pub(crate) name: &'static str,
+    pub(crate) cap: usize,
     gpu: Gpu,
 }
 

@@ -33,7 +33,7 @@ pub(crate) enum Threads<'a> {
 
 /// How a transfer of some size is cut up.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Pace<'a> {
+pub(crate) struct Pace<'a> {
     source: Threads<'a>,
     /// With the caller's.
     pub(super) threads: usize,
@@ -41,7 +41,7 @@ pub(super) struct Pace<'a> {
 }
 
 impl<'a> Threads<'a> {
-    pub(super) fn pace(self, bytes: usize) -> Pace<'a> {
+    pub(crate) fn pace(self, bytes: usize) -> Pace<'a> {
         let most = match self {
             Self::Scoped if bytes < LEAST_FOR_NEW_THREADS => 1,
             Self::Scoped => MOST_THREADS,
@@ -73,7 +73,7 @@ impl Pace<'_> {
 
     /// Runs `work` on each thread, this one included. Each draws items until none is left or one of
     /// them fails.
-    pub(super) fn share_out<I>(
+    pub(crate) fn share_out<I>(
         self,
         mut items: impl Iterator<Item = I> + Send,
         work: impl Fn(&mut dyn Iterator<Item = I>) -> Result<()> + Sync,

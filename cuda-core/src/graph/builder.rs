@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use cuda_driver::DeviceAttribute;
 
+use super::capture::{Temporaries, session};
 use super::resources::Recorded;
-use super::{Executable, Graph, session};
-use crate::alloc::{ArenaHandle, GraphPool, Temporaries};
+use super::{Executable, Graph};
+use crate::arena::{ArenaHandle, GraphPool};
 use crate::base::{Error, Result};
 use crate::context::{Guarded, Label};
 use crate::runtime::{Device, Partition, Stream};

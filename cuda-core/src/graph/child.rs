@@ -4,12 +4,12 @@
 use std::sync::Arc;
 
 use super::Graph;
+use super::capture::{Capture, Temporaries};
 use super::exec::{Executable, frontier};
-use crate::alloc::Temporaries;
 use crate::base::{Error, ErrorKind, Result};
 use crate::context::IfAsleep;
 use crate::memory::{Holdings, Runs, Token};
-use crate::runtime::{Capture, Partition, Stream};
+use crate::runtime::{Partition, Stream};
 
 impl Stream {
     /// Records a copy of `child`, as one step of this capture.

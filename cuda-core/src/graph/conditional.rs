@@ -4,14 +4,15 @@ use std::sync::Arc;
 
 use cuda_driver::{Conditional, DevicePtr, GraphNode};
 
+use super::capture::Capture;
+use super::capture::session::{Body, record_body};
 use super::exec::begin_capture;
-use super::session::{Body, record_body};
 use super::steering::Steering;
 use crate::base::{Error, ErrorKind, Result};
 use crate::context::IfAsleep;
 use crate::memory::{Buffer, Captured, Holdings, OpenBody, Runs, Use, View, ViewMut};
 use crate::ops::{Engine, Route};
-use crate::runtime::{Capture, Stream};
+use crate::runtime::Stream;
 
 /// The most arms of a switch. Each is a graph of its own.
 const MOST_ARMS: u32 = 1024;

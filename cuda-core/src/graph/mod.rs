@@ -1,6 +1,7 @@
 //! Work that is recorded once and replayed cheaply.
 
 mod builder;
+pub(crate) mod capture;
 mod child;
 mod conditional;
 mod dot;
@@ -8,15 +9,12 @@ mod exec;
 mod host_work;
 mod launch_node;
 mod memory;
-mod nodes;
 mod resources;
-mod session;
 mod steering;
 
 pub use builder::GraphBuilder;
 use exec::Executable;
 pub use launch_node::LaunchNode;
-pub(crate) use nodes::Nodes;
 
 use crate::base::{Error, ErrorKind, Result, close};
 use crate::context::Guarded;

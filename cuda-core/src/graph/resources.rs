@@ -6,12 +6,13 @@ use std::sync::Arc;
 use cuda_driver::GraphNode;
 use rustc_hash::FxHashMap;
 
+use super::capture::Kept;
 use super::host_work::HostNode;
 use crate::base::Result;
 use crate::context::{Entered, Gpu, Teardown, Ticket, first_pending};
 use crate::memory::{Holdings, Replays};
 use crate::ops::{FlagUse, Grid, Offer};
-use crate::runtime::{Device, Kept, Stream};
+use crate::runtime::{Device, Stream};
 
 /// What a graph's replays need alive.
 pub(super) struct Resources {

@@ -9,11 +9,12 @@ use cuda_driver::{
     StreamPriority,
 };
 
+use super::capture::Capture;
 use super::conditional::{Node, Step};
 use super::exec::frontier;
 use crate::base::Result;
 use crate::context::{Entered, Need, Teardown};
-use crate::runtime::{Capture, Stream};
+use crate::runtime::Stream;
 
 /// Sets a condition to the value of `word`. With `turns`, it counts there, and ends a loop at `most`.
 const SETTER: &CStr = c"

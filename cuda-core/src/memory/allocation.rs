@@ -12,10 +12,11 @@ use super::free::{Memory, PendingFree};
 use super::listener::DropOnFree;
 use super::order::Resource;
 use super::{Captured, FreeListener, FreeWhen, Freed, Owner};
+use crate::arena::{HeapSlot, Hit};
 use crate::base::{Epoch, MemoryHolder, MemoryKind, Result, close};
 use crate::context::{Ticket, Tickets};
 use crate::fit::ALIGNMENT;
-use crate::runtime::{HeapSlot, Hit, Stream};
+use crate::runtime::Stream;
 
 /// Frees what was given to [`Allocation::from_raw`].
 pub trait Deallocate: Send + Sync + 'static {

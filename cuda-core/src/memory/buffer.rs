@@ -10,10 +10,11 @@ use bytemuck::Pod;
 use cuda_driver::DevicePtr;
 
 use super::{Allocation, MemoryResource, View, ViewMut};
+use crate::arena::HeapSlot;
 use crate::base::{Error, MemoryKind, Result};
 use crate::ext::record::{Request, observe};
 use crate::fit::ALIGNMENT;
-use crate::runtime::{HeapSlot, Stream};
+use crate::runtime::Stream;
 
 /// `len` elements of `T` in GPU-reachable memory, from any resource.
 ///

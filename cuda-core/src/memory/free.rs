@@ -6,9 +6,10 @@ use cuda_driver::DevicePtr;
 
 use super::{Devices, Whole};
 use crate::alloc::PoolState;
+use crate::arena::Block;
 use crate::base::{Epoch, Result, close};
 use crate::context::{Entered, Progress, Teardown, Ticket, Tickets, first_pending};
-use crate::runtime::{Block, Stream};
+use crate::runtime::Stream;
 
 /// What must come before an [`Owner`] gets its memory back.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

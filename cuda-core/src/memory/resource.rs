@@ -6,8 +6,9 @@ use std::sync::Arc;
 use bytemuck::Pod;
 
 use super::{Allocation, Buffer};
+use crate::arena::HeapSlot;
 use crate::base::{Error, ErrorKind, MemoryKind, Result, Usage};
-use crate::runtime::{HeapSlot, Stream};
+use crate::runtime::Stream;
 
 /// A source of memory, such as an [`Arena`](crate::Arena) or a pool.
 ///

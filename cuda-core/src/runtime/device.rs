@@ -6,7 +6,8 @@ use cuda_driver::{
     Uuid,
 };
 
-use crate::alloc::{ArenaHandle, DefaultResource};
+use crate::alloc::DefaultResource;
+use crate::arena::ArenaHandle;
 use crate::backing::Staging;
 use crate::base::{Error, ErrorKind, Mutex, Rank, Result};
 use crate::context::{DriverState, Gpu, Guarded, HostLink, WeakGpu};

@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use cuda_driver::EventFlags;
 
-use super::captured_events::SharedEvent;
-use super::{Capture, Device, Stream};
+use super::{Device, Stream};
 use crate::base::{Epoch, Error, ErrorKind, Result, close};
 use crate::context::{Fallible, Need, Teardown, Ticket, Timeline};
+use crate::graph::capture::{Capture, SharedEvent};
 
 /// A marker in a stream, to wait for or to time. It counts as finished until it is recorded.
 ///

@@ -6,13 +6,14 @@ use std::sync::Arc;
 
 use cuda_driver::{Driver, StreamPriority};
 
-use super::heaps::HeapTable;
-use super::{Capture, Device, StreamHeaps};
+use super::Device;
+use crate::arena::{HeapTable, StreamHeaps};
 use crate::base::{Error, ErrorKind, Result, RwGuard, close};
 use crate::context::{
     Generation, Gpu, Green, InProgress, KeepsSpares, Progress, Queue, Role, SpareLock, SparesOpen,
     StreamId, Timeline,
 };
+use crate::graph::capture::Capture;
 
 /// A queue of GPU work. Clones are cheap, and equal.
 ///
@@ -37,7 +38,7 @@ pub struct Stream {
 
 /// Aligned so that two streams' reference counts share no cache line.
 #[repr(align(128))]
-pub(super) struct StreamState {
+pub(crate) struct StreamState {
     heaps: StreamHeaps,
     /// Copies of what `queue` knows, to keep the usual paths short.
     id: StreamId,
@@ -139,7 +140,7 @@ impl Device {
 }
 
 impl Stream {
-    pub(super) fn create(
+    pub(crate) fn create(
         device: &Device,
         green: Option<&Arc<Green>>,
         priority: StreamPriority,
@@ -167,17 +168,17 @@ impl Stream {
     }
 
     #[inline(always)]
-    pub(super) fn from_state(state: Arc<StreamState>) -> Self {
+    pub(crate) fn from_state(state: Arc<StreamState>) -> Self {
         Self { state, _handles: None }
     }
 
     #[inline(always)]
-    pub(super) fn into_state(self) -> Arc<StreamState> {
+    pub(crate) fn into_state(self) -> Arc<StreamState> {
         self.state
     }
 
     #[inline(always)]
-    pub(super) fn state(&self) -> &Arc<StreamState> {
+    pub(crate) fn state(&self) -> &Arc<StreamState> {
         &self.state
     }
 

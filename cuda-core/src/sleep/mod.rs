@@ -1,11 +1,18 @@
 //! Giving device memory back for a while, and keeping its addresses.
 
+mod backup;
+mod backup_store;
+mod host_backup;
 mod state;
 
+pub use backup::SleepContents;
+pub(crate) use backup::{Backup, Keep};
+pub(crate) use backup_store::BackupStore;
+pub use host_backup::HostBackup;
 pub(crate) use state::{SleepState, SleepingMemory};
 
-use crate::alloc::{Arena, GraphPool, HostBackup, PagePool, VirtualBuffer};
-use crate::backing::SleepContents;
+use crate::alloc::{PagePool, VirtualBuffer};
+use crate::arena::{Arena, GraphPool};
 use crate::base::Result;
 
 /// Whatever can give its device memory back for a while: an [`Arena`], a [`VirtualBuffer`], a

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::backing::{Backup, Keep};
+use super::{Backup, Keep};
 use crate::base::{Error, ErrorKind, FairRwLock, Mutex, Rank, Result, RwGuard, slow_path};
 use crate::context::{DeferredCalls, Entered, Gate, Gpu, Guarded, Phase, Teardown, Timeline};
 use crate::memory::Loan;

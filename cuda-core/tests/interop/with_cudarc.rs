@@ -99,7 +99,8 @@ fn a_copy_by_cudarc_to_another_context_is_refused() -> Outcome {
     let private = CudaContext::new_non_primary(0, 0)?;
     // SAFETY: the slice is empty, and is leaked rather than freed.
     let mut theirs = unsafe { private.default_stream().upgrade_device_ptr::<u32>(0, 0) };
-    let copied = private.default_stream().memcpy_dtod(&both.shared.lend(buffer.slice(..0)?)?, &mut theirs);
+    let copied =
+        private.default_stream().memcpy_dtod(&both.shared.lend(buffer.slice(..0)?)?, &mut theirs);
     theirs.leak();
     drop(private);
     both.context.bind_to_thread()?;

@@ -2,8 +2,8 @@
 
 use cuda_core::driver::{CaptureMode, Stream as RawStream, StreamFlags};
 use cuda_core::{
-    Device, KIB, MIB, MemoryResource, PlainDevice, PlainManaged, PlainPinned, Result,
-    Stream, StreamPriority,
+    Device, KIB, MIB, MemoryResource, PlainDevice, PlainManaged, PlainPinned, Result, Stream,
+    StreamPriority,
 };
 use cuda_test_utils::sim::Machine;
 use cuda_test_utils::{Fixture, stream};

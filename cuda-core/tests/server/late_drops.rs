@@ -4,8 +4,8 @@ use std::sync::{Barrier, mpsc};
 use std::thread;
 
 use cuda_core::{
-    Arena, Budget, Graph, Grid, MIB, MemoryResource, Metered, PinnedCache, PlainDevice, Pool, Result,
-    Stream,
+    Arena, Budget, Graph, Grid, MIB, MemoryResource, Metered, PinnedCache, PlainDevice, Pool,
+    Result, Stream,
 };
 use cuda_test_utils::Latch;
 use rstest::rstest;
@@ -131,7 +131,8 @@ fn a_request_waits_for_the_buffer_that_set_launch_let_go(
     let (old, new) = (resource.alloc::<f32>(&stream, CAP / 4)?, stream.zeros::<f32>(1)?);
     let mut sum = stream.zeros::<f32>(1)?;
     // SAFETY: here and below, the kernel reads one float of its input, and writes one of `sum`.
-    let record = |it: &Stream| unsafe { it.launch_node(saxpy, grid, (1.0f32, &old, &mut sum, 1u32)) };
+    let record =
+        |it: &Stream| unsafe { it.launch_node(saxpy, grid, (1.0f32, &old, &mut sum, 1u32)) };
     let (mut graph, node) = Graph::builder(&server.device).capture_with(record)?;
     graph.replay(&stream)?;
     stream.synchronize()?;

@@ -87,8 +87,14 @@ impl Overlap<'_> {
     ) -> (A, B) {
         let ((reached, start), (running, rival_ended)) = (mpsc::channel(), mpsc::channel());
         let (thread, calls_to_pass) = (thread::current().id(), self.call);
-        *self.breakpoint.0.lock().unwrap() =
-            Some(Armed { thread, only: self.only, calls_to_pass, reached, rival_ended, longest_pause: self.longest_pause });
+        *self.breakpoint.0.lock().unwrap() = Some(Armed {
+            thread,
+            only: self.only,
+            calls_to_pass,
+            reached,
+            rival_ended,
+            longest_pause: self.longest_pause,
+        });
         thread::scope(|scope| {
             let rival = scope.spawn(move || {
                 let _running = running;
@@ -131,7 +137,8 @@ fn during_at_most<A, B: Send>(
     rival: impl FnOnce() -> B + Send,
 ) -> (A, B) {
     let (breakpoint, only) = (&server.breakpoint, Some(name));
-    let mut overlap = Overlap { breakpoint, pauses_first: true, only, call, longest_pause, was_reached: false };
+    let mut overlap =
+        Overlap { breakpoint, pauses_first: true, only, call, longest_pause, was_reached: false };
     let outcomes = overlap.interrupt(paused, rival);
     assert!(overlap.was_reached, "there was no call {call} of {name}");
     outcomes
@@ -148,8 +155,14 @@ pub(crate) fn for_each_overlap(
         for call in 0.. {
             println!("pausing operation {} at its call {call}", if pauses_first { 1 } else { 2 });
             let breakpoint = &server.breakpoint;
-            let mut overlap =
-                Overlap { breakpoint, pauses_first, only: None, call, longest_pause: LONGEST_PAUSE, was_reached: false };
+            let mut overlap = Overlap {
+                breakpoint,
+                pauses_first,
+                only: None,
+                call,
+                longest_pause: LONGEST_PAUSE,
+                was_reached: false,
+            };
             scenario(&mut overlap)?;
             if !overlap.was_reached {
                 break;

@@ -47,7 +47,8 @@ fn a_sleep_passes_an_operation_on_other_memory(
             thread::sleep(Duration::from_millis(20));
             (sleeper.sleep(SleepContents::Save), replay)
         };
-        let (transferred, (slept, replay)) = wholly_during(&server, ("cuMemcpyAsync", 0), transfer, sleep);
+        let (transferred, (slept, replay)) =
+            wholly_during(&server, ("cuMemcpyAsync", 0), transfer, sleep);
         replay.map_or(Ok(()), |replay| replay.join().unwrap()).and(transferred).and(slept)
     })?;
     assert_eq!(sleeper.stats().reserved, 0);
@@ -87,7 +88,10 @@ fn everything_sleeps_through_one_trait(#[values(false, true)] has_backup: bool) 
     }
     let holders = device.memory_report()?.holders;
     let holds = |name| holders.iter().any(|holder| holder.name == name);
-    assert!(!["a graph pool", "a page pool", "a virtual buffer"].into_iter().any(holds), "{holders:?}");
+    assert!(
+        !["a graph pool", "a page pool", "a virtual buffer"].into_iter().any(holds),
+        "{holders:?}"
+    );
     for memory in &mut all {
         assert_eq!(graph.replay(&stream).unwrap_err().kind(), ErrorKind::Asleep);
         memory.wake()?;

@@ -6,11 +6,9 @@ use super::PagePool;
 use super::page_pool::{NAME, Pages};
 use super::sleep::{restore, save};
 use super::space::Backing;
-use crate::alloc::HostBackup;
-use crate::backing::{Backup, Keep, SleepContents};
 use crate::base::{Error, ErrorKind, MemoryKind, Result};
 use crate::context::{Cache, Entered};
-use crate::sleep::SleepingMemory;
+use crate::sleep::{Backup, HostBackup, Keep, SleepContents, SleepingMemory};
 
 impl PagePool {
     /// Puts all of the pool's buffers to sleep at once, and gives its idle chunks back too. It does

@@ -8,12 +8,11 @@ use cuda_driver::Access;
 use super::VirtualBuffer;
 use super::commit::BROKEN;
 use super::space::{Backing, HOLDER, Run, map};
-use crate::alloc::HostBackup;
-use crate::backing::{Backup, Keep, SleepContents, Staging};
+use crate::backing::Staging;
 use crate::base::{ErrorKind, Result};
 use crate::context::{Entered, Pass, Phase};
 use crate::memory::{Bar, note_discard};
-use crate::sleep::SleepingMemory;
+use crate::sleep::{Backup, HostBackup, Keep, SleepContents, SleepingMemory};
 
 const ASLEEP: Bar = Bar(ErrorKind::Asleep, "the virtual buffer is asleep; wake it first");
 pub(super) const POOL_ASLEEP: Bar =

@@ -1,8 +1,8 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
+use crate::arena::HeapSlot;
 use crate::base::MemoryKind;
-use crate::runtime::HeapSlot;
 
 /// A resource's small fields, in one word. Stored apart, they stall the move of every new buffer.
 #[derive(Debug)]

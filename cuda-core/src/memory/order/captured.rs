@@ -12,8 +12,9 @@ use super::holdings::{Hold, Part, Users};
 use super::{ASLEEP, Access, Bar, Holdings, Resource, Runs, Tracker, Use, UseLog};
 use crate::base::{Epoch, ErrorKind, FairRwLock, Mutex, Rank, Result, RwGuard};
 use crate::context::{Pass, StreamId, Tickets};
+use crate::graph::capture::Capture;
 use crate::memory::free::Memory;
-use crate::runtime::{Capture, Stream};
+use crate::runtime::Stream;
 
 const IN_CAPTURE: Bar = Bar(
     ErrorKind::Capture,

@@ -6,7 +6,7 @@ use rangemap::RangeSet;
 
 use super::access::{Coverage, Footprint};
 use super::attributes::Flag;
-use super::board::Board;
+use super::replay_lock::Board;
 use super::{Resource, Use};
 use crate::base::{Error, ErrorKind, Result};
 use crate::context::{Gate, Generation, Gpu};

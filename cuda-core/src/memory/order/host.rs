@@ -2,7 +2,7 @@
 
 use smallvec::smallvec;
 
-use super::board::{Board, Turn, Work};
+use super::replay_lock::{Board, Turn, Work};
 use super::{Bar, Resource, Use};
 use crate::base::{Error, ErrorKind, Result};
 use crate::context::{Entered, Ticket, Tickets};

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use smallvec::SmallVec;
 
-use super::board::OwnedTurn;
+use super::replay_lock::OwnedTurn;
 use crate::context::{DeferredCalls, Pass};
 
 type Held = (Option<OwnedTurn>, SmallVec<[Pass; 1]>);

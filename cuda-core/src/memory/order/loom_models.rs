@@ -8,8 +8,8 @@ use loom::thread;
 use smallvec::smallvec;
 
 use super::Use;
-use super::board::{Board, Work};
 use super::groups::{GraphId, MemberId};
+use super::replay_lock::{Board, Work};
 use crate::base::Epoch;
 use crate::context::{ModelStream, Progress, StreamId, Tickets, model};
 

@@ -1,29 +1,29 @@
 //! Stream ordering.
 //!
-//! Every allocation has a home stream. Use there costs one comparison, of the [`Key`](key::Key), and
+//! Every allocation has a home stream. Use there costs one comparison, of the [`Key`](fast_path::Key), and
 //! notes the stream's epoch. Everything else goes through a [`Tracker`], which exists only once it is
 //! needed, and has a ticket for each stream that has used the memory since it was last written.
 //!
 //! Waits are queued when a conflict arises, not when the earlier use was made. Between direct uses
 //! that is sound because a write holds `&mut`, and views stay on one thread: every earlier use is
-//! queued by then. A replay borrows nothing, so it takes turns with them on the [`board`].
+//! queued by then. A replay borrows nothing, so it takes turns with them on the [`replay_lock`].
 
 mod access;
 mod accesses;
 mod attributes;
-mod board;
 mod captured;
 mod contents;
+mod fast_path;
 mod groups;
 mod handover;
 mod holdings;
 mod host;
-mod key;
 mod loan;
 #[cfg(all(test, loom))]
 mod loom_models;
 mod peer_uses;
 mod readers;
+mod replay_lock;
 mod replays;
 mod resource;
 mod submission;
@@ -32,12 +32,12 @@ mod tracker;
 mod use_log;
 
 pub(crate) use access::Access;
-pub(crate) use board::Board;
 pub(crate) use captured::{Captured, OpenBody};
 pub(crate) use contents::note_discard;
 pub(crate) use holdings::Holdings;
 pub(crate) use loan::Loan;
 pub(crate) use peer_uses::{Engine, PeerUse};
+pub(crate) use replay_lock::Board;
 pub(crate) use replays::Replays;
 pub(crate) use resource::Resource;
 pub(crate) use token::Token;

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::board::Work;
 use super::groups::GraphId;
+use super::replay_lock::Work;
 use super::use_log::ChangeCount;
 use super::{ASLEEP, Access, Holdings, PeerUse, UseLog};
 use crate::base::Result;

@@ -5,12 +5,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use super::attributes::{Attributes, Flag};
-use super::key::Key;
+use super::fast_path::Key;
 use super::tracker::{Tracked, Tracker};
 use super::{Bar, Use};
+use crate::arena::HeapSlot;
 use crate::base::{Epoch, Guard, MemoryKind, Result};
 use crate::context::{Gate, Generation};
-use crate::runtime::{HeapSlot, Stream};
+use crate::runtime::Stream;
 
 #[derive(Debug)]
 pub(crate) struct Resource {

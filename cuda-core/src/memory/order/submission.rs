@@ -4,14 +4,15 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::board::{Board, OwnedTurn, Turn, Work};
 use super::captured::Captured;
 use super::groups::Uses;
+use super::replay_lock::{Board, OwnedTurn, Turn, Work};
 use super::{ASLEEP, Access, Loan, Resource, Use};
 use crate::backing::Lead;
 use crate::base::{Epoch, Result};
 use crate::context::{Gate, Pass, Ticket, Tickets};
-use crate::runtime::{Capture, Operation, Stream};
+use crate::graph::capture::Capture;
+use crate::runtime::{Operation, Stream};
 
 /// An operation that is ordered after the work that conflicts with its accesses. Queue it on
 /// [`Submission::raw`], and drop this once it is all queued.

@@ -3,11 +3,11 @@
 use std::sync::{Arc, OnceLock, Weak};
 
 use super::accesses::Accesses;
-use super::board::Board;
 use super::contents::Contents;
+use super::fast_path::Key;
 use super::groups::MemberId;
-use super::key::Key;
 use super::readers::Readers;
+use super::replay_lock::Board;
 use super::{Bar, Use};
 use crate::base::{Epoch, Error, ErrorKind, MemoryKind, Mutex, Rank, Result};
 use crate::context::{Gate, Generation};

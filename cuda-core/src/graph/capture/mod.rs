@@ -1,4 +1,10 @@
-//! The streams of one capture.
+//! An open capture: its streams, its temporaries and its nodes. What they use is ordered in `memory`.
+
+mod closure;
+mod events;
+mod nodes;
+pub(super) mod session;
+mod temporaries;
 
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -6,16 +12,17 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use cuda_driver::StreamPriority;
+use events::CapturedEvents;
+pub(crate) use events::SharedEvent;
+pub(crate) use nodes::Nodes;
 use rustc_hash::FxHashMap;
+pub(crate) use temporaries::Temporaries;
 
-use super::Stream;
-use super::captured_events::CapturedEvents;
-use crate::alloc::Temporaries;
 use crate::base::{Error, ErrorKind, FairRwLock, Mutex, Rank, Result, RwGuard};
 use crate::context::{CaptureFlag, Role};
-use crate::graph::Nodes;
 use crate::memory::Captured;
 use crate::ops::CapturedFlags;
+use crate::runtime::Stream;
 
 /// What a graph keeps alive without ordering it, such as a module. It is by address.
 pub(crate) type Kept = FxHashMap<usize, Arc<dyn Send + Sync>>;
@@ -121,7 +128,7 @@ impl Capture {
         &self.outside
     }
 
-    pub(super) fn has_ended(&self) -> bool {
+    pub(crate) fn has_ended(&self) -> bool {
         self.flag.has_ended()
     }
 
@@ -160,7 +167,7 @@ impl Capture {
         Stream::create(device, green, StreamPriority::DEFAULT, role, Some(self.clone()))
     }
 
-    pub(super) fn fork(self: &Arc<Self>, parent: &Stream) -> Result<Stream> {
+    pub(crate) fn fork(self: &Arc<Self>, parent: &Stream) -> Result<Stream> {
         let branch = self.new_stream()?;
         // Waiting on a captured event is what brings a stream into a capture.
         branch.queue().follow(parent.queue())?;

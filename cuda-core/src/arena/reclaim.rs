@@ -2,12 +2,12 @@
 
 use cuda_driver::Mapping;
 
+use super::Region;
 use super::miss::poll_and_mark;
 use super::state::{ArenaState, Core, Mode};
 use crate::base::{MemoryHolder, Result, RwGuard, slow_path};
 use crate::context::{Cache, Entered, Ticket};
 use crate::fit::{Span, length};
-use crate::runtime::Region;
 
 impl ArenaState {
     /// The chunks that are all idle, in the order in which to release them.

@@ -4,10 +4,11 @@ use smallvec::SmallVec;
 
 use super::policy::Policy;
 use super::state::ArenaState;
+use super::{Heap, HeapSlot, Hit, Region, StreamHeaps};
 use crate::base::Epoch;
 use crate::context::{Progress, StreamId, Ticket};
 use crate::fit::{Fit, Gap, Span, length};
-use crate::runtime::{Heap, HeapSlot, Hit, Region, Stream, StreamHeaps};
+use crate::runtime::Stream;
 
 /// The most blocks that are taken from a heap under one hold of its lock.
 const BATCH: usize = 64;

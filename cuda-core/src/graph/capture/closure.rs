@@ -3,8 +3,9 @@
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
-use super::{Capture, Stream};
+use super::Capture;
 use crate::base::{Error, ErrorKind, Result, RwGuard, is_in_hook};
+use crate::runtime::Stream;
 
 thread_local! {
     /// Whether `INNERMOST` is set. It is cheaper to read, since it has no destructor.

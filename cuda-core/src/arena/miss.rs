@@ -7,11 +7,12 @@ use super::grow::Grown;
 use super::policy::Policy;
 use super::sleep::asleep;
 use super::state::{ArenaState, Core, Mode};
+use super::{Heap, Hit, Region};
 use crate::base::{Error, Guard, MIB, Result, Shortage};
 use crate::context::{Entered, Progress, StreamId, Ticket};
 use crate::fit::Span;
 use crate::memory::Allocation;
-use crate::runtime::{Heap, Hit, Region, Stream};
+use crate::runtime::Stream;
 
 /// While memory is plentiful, a miss asks this many streams, and more if it is large. That costs
 /// about what mapping would.

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use super::ArenaHandle;
 use super::state::Mode;
+use super::{ArenaHandle, Region};
 use crate::base::{MemoryHolder, Result};
 use crate::context::{Cache, Entered, Guarded, Label, Teardown};
 use crate::fit::{Span, length};
-use crate::runtime::{Region, Stream};
+use crate::runtime::Stream;
 
 /// Made before the capture, and dropped after the last replay has finished.
 pub(crate) struct GraphShare {

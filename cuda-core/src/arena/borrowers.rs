@@ -10,8 +10,8 @@ use std::collections::VecDeque;
 use rustc_hash::FxHashMap;
 
 use super::policy::Policy;
+use super::{Heap, HeapSlot, StreamHeaps};
 use crate::context::{Progress, StreamId};
-use crate::runtime::{Heap, HeapSlot, StreamHeaps};
 
 pub(super) struct Borrowers {
     slot: HeapSlot,

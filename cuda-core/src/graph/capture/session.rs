@@ -2,15 +2,16 @@
 
 use std::sync::Arc;
 
-use super::conditional::Step;
-use super::exec::begin_capture;
 use super::nodes::Nodes;
-use super::resources::{Recorded, Resources, Shape};
-use crate::alloc::{GraphShare, Temporaries};
+use super::{Capture, Temporaries};
+use crate::arena::GraphShare;
 use crate::base::{Error, ErrorKind, Result};
 use crate::context::{Guarded, Label};
+use crate::graph::conditional::Step;
+use crate::graph::exec::begin_capture;
+use crate::graph::resources::{Recorded, Resources, Shape};
 use crate::memory::{Holdings, Replays, UseLog};
-use crate::runtime::{Capture, Stream};
+use crate::runtime::Stream;
 
 /// Ends the driver's capture however the closure leaves.
 struct Session {
@@ -21,14 +22,14 @@ struct Session {
 }
 
 /// One body of a conditional node, with all that it uses.
-pub(super) struct Body {
-    pub(super) steps: Vec<Step>,
-    pub(super) holdings: Holdings,
-    pub(super) log: UseLog,
+pub(in crate::graph) struct Body {
+    pub(in crate::graph) steps: Vec<Step>,
+    pub(in crate::graph) holdings: Holdings,
+    pub(in crate::graph) log: UseLog,
 }
 
 /// Records what `work` queues on the stream that it is given. That is in the partition of `outside`.
-pub(super) fn record<R, E: From<Error>>(
+pub(in crate::graph) fn record<R, E: From<Error>>(
     outside: Stream,
     temporaries: Temporaries,
     label: Label,
@@ -49,7 +50,7 @@ pub(super) fn record<R, E: From<Error>>(
 
 /// Records a body as a capture of its own. The driver can capture straight into a node's body, but
 /// crashes if that capture is ruined, which any library's wait for the device would do.
-pub(super) fn record_body(
+pub(in crate::graph) fn record_body(
     parent: &Arc<Capture>,
     work: impl FnOnce(&Stream) -> Result<()>,
 ) -> Result<Body> {

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::Region;
 use super::cap::SharedCap;
 use crate::fit::{Span, length};
-use crate::runtime::Region;
 
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;

@@ -11,11 +11,11 @@ use super::policy::Policy;
 use super::reclaim::Unmapping;
 use super::state::ArenaState;
 use super::window::{Claim, Window, Windows};
+use super::{Hit, Region};
 use crate::backing::{Addresses, Grant, MappedRun};
 use crate::base::{Error, ErrorKind, Result, RwGuard, slow_path};
 use crate::context::Entered;
 use crate::fit::{Span, length, overlap};
-use crate::runtime::{Hit, Region};
 
 /// While memory is plentiful, the search for a place stops after this many.
 const FEW_PLACES: usize = 64;

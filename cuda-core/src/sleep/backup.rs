@@ -6,10 +6,10 @@ use std::sync::Arc;
 
 use cuda_driver::{DevicePtr, Mapping, StreamPriority};
 
+use super::BackupStore;
 use super::backup_store::Copies;
-use super::{
-    BackupStore, Download, Lease, MappedRun, Source, Staging, Threads, Upload, span_of,
-    with_room_for,
+use crate::backing::{
+    Download, Lease, MappedRun, Source, Staging, Threads, Upload, span_of, with_room_for,
 };
 use crate::base::{Error, MIB, Result};
 use crate::context::{Entered, Queue};

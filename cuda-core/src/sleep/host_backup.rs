@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::backing::BackupStore;
+use super::BackupStore;
 use crate::base::{Result, Usage, close};
 use crate::runtime::Device;
 
@@ -55,7 +55,7 @@ impl HostBackup {
         close(self.0.gpu().driver().clone(), self)
     }
 
-    pub(super) fn store(&self) -> &BackupStore {
+    pub(crate) fn store(&self) -> &BackupStore {
         &self.0
     }
 }

@@ -3,11 +3,12 @@
 use std::num::NonZeroU64;
 use std::sync::Arc;
 
-use super::stream::StreamState;
-use super::{Heap, Region, Stream};
+use super::{Heap, Region};
 use crate::base::{Epoch, Mutex, Rank};
 use crate::context::{Gate, SpareLock, Timeline};
 use crate::fit::{Fit, NodeId, Placed};
+use crate::runtime::Stream;
+use crate::runtime::StreamState;
 
 /// Where an arena's heap is among those of any stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -117,14 +118,14 @@ struct SharedHeaps {
 }
 
 impl StreamHeaps {
-    pub(super) fn new(timeline: &Arc<Timeline>) -> Self {
+    pub(crate) fn new(timeline: &Arc<Timeline>) -> Self {
         let table = HeapTable { heaps: Vec::new(), default: HeapSlot::NONE };
         let table = SpareLock::new(Rank::Heaps, table);
         Self(Arc::new(SharedHeaps { table, timeline: timeline.clone() }))
     }
 
     #[inline(always)]
-    pub(super) fn lock(&self) -> &SpareLock<HeapTable> {
+    pub(crate) fn lock(&self) -> &SpareLock<HeapTable> {
         &self.0.table
     }
 
@@ -173,7 +174,7 @@ impl StreamHeaps {
     }
 
     /// Gives every heap back to its arena.
-    pub(super) fn vacate(&self) {
+    pub(crate) fn vacate(&self) {
         let owners = |table: &mut HeapTable| {
             Vec::from_iter(table.heaps.iter().flatten().map(|heap| heap.owner.clone()))
         };

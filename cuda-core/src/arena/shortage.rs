@@ -6,9 +6,9 @@ use super::grow::Grown;
 use super::miss::Miss;
 use super::policy::Policy;
 use super::state::Mode;
+use super::{Hit, Region};
 use crate::base::{Result, slow_path};
 use crate::context::{Entered, Ticket, wait_briefly};
-use crate::runtime::{Hit, Region};
 
 /// What may yet make room.
 enum Prospect {

@@ -7,10 +7,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use cuda_driver::{DevicePtr, Mapping};
 
+use super::Region;
 use crate::backing::{Addresses, span_of};
 use crate::base::Epoch;
 use crate::fit::{Chunks, Fit, Span};
-use crate::runtime::Region;
 
 #[derive(Debug, Default)]
 pub(super) struct Space {

@@ -4,9 +4,9 @@ use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 
+use super::StreamHeaps;
 use super::state::Core;
 use crate::context::{Gate, Progress, Teardown};
-use crate::runtime::StreamHeaps;
 
 #[derive(Clone)]
 pub(crate) struct ArenaHandle(Arc<OpenArena>);

@@ -8,6 +8,7 @@ use super::borrowers::Borrowers;
 use super::cap::Reserved;
 use super::policy::Policy;
 use super::space::Space;
+use super::{HeapSlot, Region, SlotLease};
 use crate::backing::{Addresses, Grant, MappedRun, Staging};
 use crate::base::{FairRwLock, Guard, MemoryStats, Mutex, Rank, Result, Shortage, Usage};
 use crate::context::{
@@ -15,7 +16,6 @@ use crate::context::{
     first_pending,
 };
 use crate::fit::{Span, length};
-use crate::runtime::{HeapSlot, Region, SlotLease};
 use crate::sleep::SleepState;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

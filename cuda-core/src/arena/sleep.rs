@@ -4,14 +4,13 @@ use std::time::Duration;
 
 use cuda_driver::Mapping;
 
+use super::Region;
 use super::state::{ArenaState, Core, Mode};
-use crate::backing::{Backup, Keep};
 use crate::base::{Error, ErrorKind, Result};
 use crate::context::Entered;
 use crate::fit::{Span, length};
 use crate::memory::note_discard;
-use crate::runtime::Region;
-use crate::sleep::SleepingMemory;
+use crate::sleep::{Backup, Keep, SleepingMemory};
 
 pub(super) fn asleep() -> Error {
     Error::of(ErrorKind::Asleep, "the arena is asleep; wake it first")

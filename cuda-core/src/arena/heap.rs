@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::alloc::Core;
+use super::Core;
 use crate::base::{Epoch, MIB};
 use crate::context::Timeline;
 use crate::fit::{Fit, NodeId, Placed};

@@ -3,11 +3,11 @@
 use std::num::NonZeroUsize;
 
 use super::miss::Miss;
-use super::{Arena, ArenaHandle, Backend};
+use super::{Arena, ArenaHandle, Backend, HeapSlot};
 use crate::base::{Error, Result, Usage};
 use crate::context::Drops;
 use crate::memory::{Allocation, MemoryResource};
-use crate::runtime::{HeapSlot, Stream};
+use crate::runtime::Stream;
 
 impl ArenaHandle {
     /// Allocates on `stream` itself, even if it is capturing. This is not a forked child.

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use super::state::Mode;
 use super::{Arena, ArenaBuilder, ArenaHandle};
-use crate::backing::Keep;
 use crate::base::{MemoryStats, Result, Usage, close};
 use crate::memory::Token;
 use crate::runtime::Device;
+use crate::sleep::Keep;
 #[cfg(doc)]
 use crate::{ErrorKind, GraphBuilder};
 

@@ -6,12 +6,12 @@ use cuda_driver::{DeviceAttribute, PhysicalProperties};
 use super::cap::{SharedCap, check_size};
 use super::policy::Policy;
 use super::state::{Core, Mode};
-use super::{Arena, ArenaHandle, Backend, PassThrough};
+use super::{Arena, ArenaHandle, Backend, HeapSlot, PassThrough};
 use crate::backing::Staging;
 use crate::base::{Error, ErrorKind, Result};
 use crate::context::{Gpu, Label};
 use crate::fit::ALIGNMENT;
-use crate::runtime::{Device, HeapSlot};
+use crate::runtime::Device;
 
 /// Turns on [`ArenaBuilder::pass_through`] for every device's default arena.
 const PASS_THROUGH_VARIABLE: &str = "FERRULE_PASS_THROUGH";

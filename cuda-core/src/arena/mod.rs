@@ -11,6 +11,8 @@ mod graph_pool;
 mod graph_share;
 mod grow;
 mod handle;
+mod heap;
+mod heaps;
 mod lending;
 mod miss;
 mod pass_through;
@@ -30,14 +32,15 @@ use cuda_driver::Access;
 pub use graph_pool::{GraphPool, GraphPoolBuilder};
 pub(crate) use graph_share::GraphShare;
 pub(crate) use handle::ArenaHandle;
+pub(crate) use heap::{Heap, Region};
+pub(crate) use heaps::{Block, HeapSlot, HeapTable, Hit, SlotLease, StreamHeaps};
 use pass_through::PassThrough;
 pub(crate) use state::Core;
 
-use crate::alloc::HostBackup;
-use crate::backing::{Keep, SleepContents};
 use crate::base::{Error, ErrorKind, MemoryStats, Result, close};
 use crate::context::Gpu;
-use crate::runtime::{Device, HeapSlot};
+use crate::runtime::Device;
+use crate::sleep::{HostBackup, Keep, SleepContents};
 
 /// A fast, tight allocator of device memory. Clones are cheap, and are the same arena.
 ///

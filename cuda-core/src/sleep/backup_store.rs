@@ -4,7 +4,7 @@ use std::sync::{Arc, Weak};
 
 use rustc_hash::FxHashMap;
 
-use super::{FrozenSpan, Lease, PinnedSlabs};
+use crate::backing::{FrozenSpan, Lease, PinnedSlabs};
 use crate::base::{Mutex, OutOfMemoryCause, Rank, Result};
 use crate::context::{Entered, Gpu};
 use crate::fit::Span;

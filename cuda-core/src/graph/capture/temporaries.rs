@@ -4,10 +4,11 @@
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
-use super::{ArenaHandle, GraphPool};
+use super::Capture;
+use crate::arena::{ArenaHandle, GraphPool};
 use crate::base::{MemoryKind, Result};
 use crate::memory::{Allocation, Extent, FreeWhen, Freed, MemoryResource, Owner, Readiness};
-use crate::runtime::{Capture, Device, Stream};
+use crate::runtime::{Device, Stream};
 
 /// Where a graph's temporaries come from.
 #[derive(Debug, Clone)]
@@ -58,7 +59,7 @@ impl Temporaries {
         }
     }
 
-    pub(super) fn allocate(
+    pub(crate) fn allocate(
         capture: &Capture,
         stream: &Stream,
         bytes: NonZeroUsize,

@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 use crate::base::{Mutex, Rank, Result};
 use crate::context::Guarded;
 
-pub(super) type SharedEvent = Arc<Guarded<Event>>;
+pub(crate) type SharedEvent = Arc<Guarded<Event>>;
 
 /// By address. It is locked while the driver ends the capture.
 pub(crate) struct CapturedEvents(Mutex<FxHashMap<usize, SharedEvent>>);
@@ -25,17 +25,17 @@ impl Default for CapturedEvents {
 
 impl CapturedEvents {
     /// Call before recording `event` in the capture, which then keeps it until it has ended.
-    pub(super) fn add(&self, event: &SharedEvent) {
+    pub(crate) fn add(&self, event: &SharedEvent) {
         self.0.lock().insert(Arc::as_ptr(event).addr(), event.clone());
     }
 
     /// False once the driver's capture has ended, as a body's does at each conditional node in it.
-    pub(super) fn has(&self, event: &SharedEvent) -> bool {
+    pub(crate) fn has(&self, event: &SharedEvent) -> bool {
         self.0.lock().contains_key(&Arc::as_ptr(event).addr())
     }
 
     /// Runs a call that records one of them again, wholly before or after the end.
-    pub(super) fn apart_from_end<R>(&self, call: impl FnOnce() -> R) -> R {
+    pub(crate) fn apart_from_end<R>(&self, call: impl FnOnce() -> R) -> R {
         let _events = self.0.lock();
         call()
     }

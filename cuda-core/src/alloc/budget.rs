@@ -29,9 +29,9 @@ use crate::runtime::Stream;
 /// ```
 pub struct Budget<R> {
     root: Arc<Root<R>>,
-    account: Arc<Account>,
+    account: Arc<BudgetAccount>,
     /// The reservations that this budget is, or lies inside.
-    leases: Vec<Arc<Lease>>,
+    leases: Vec<Arc<ReservationEnd>>,
 }
 
 static_assertions::assert_impl_all!(Budget<super::Pool>: Send, Sync);
@@ -43,9 +43,9 @@ struct Root<R> {
 }
 
 /// Locks are taken from child to parent, so a refused charge is never seen by another thread.
-struct Account {
+struct BudgetAccount {
     limit: usize,
-    parent: Option<Arc<Account>>,
+    parent: Option<Arc<BudgetAccount>>,
     balance: BiasedLock<Balance>,
 }
 
@@ -63,18 +63,18 @@ enum Funding {
 }
 
 /// Ends a reservation when its last handle goes. Buffers do not hold it.
-struct Lease(Arc<Account>);
+struct ReservationEnd(Arc<BudgetAccount>);
 
 /// A charge for an allocation that has yet to be made. Dropping it refunds that.
 struct Charge<'a> {
-    account: &'a Account,
+    account: &'a BudgetAccount,
     bytes: usize,
 }
 
 impl<R> Budget<R> {
     /// Lets buffers from `resource` hold `cap` bytes together.
     pub fn new(resource: R, cap: usize) -> Self {
-        let account = Account::new(cap, None, Funding::AsUsed);
+        let account = BudgetAccount::new(cap, None, Funding::AsUsed);
         Self {
             root: Arc::new(Root { resource, driver: DriverLink::default() }),
             account,
@@ -86,7 +86,7 @@ impl<R> Budget<R> {
     /// may add up to more than their parent's.
     #[must_use]
     pub fn child(&self, cap: usize) -> Self {
-        let account = Account::new(cap, Some(self.account.clone()), Funding::AsUsed);
+        let account = BudgetAccount::new(cap, Some(self.account.clone()), Funding::AsUsed);
         Self { account, ..self.clone() }
     }
 
@@ -104,9 +104,9 @@ impl<R> Budget<R> {
             driver.retry_after_drops(&driver.enter().map_err(|_| shortage)?, charge)
         });
         charged.map_err(Shortage::over_budget)?;
-        let account = Account::new(bytes, Some(self.account.clone()), Funding::Prepaid);
+        let account = BudgetAccount::new(bytes, Some(self.account.clone()), Funding::Prepaid);
         let mut reservation = Self { account: account.clone(), ..self.clone() };
-        reservation.leases.push(Arc::new(Lease(account)));
+        reservation.leases.push(Arc::new(ReservationEnd(account)));
         Ok(reservation)
     }
 
@@ -165,14 +165,14 @@ impl<R: MemoryResource> MemoryResource for Budget<R> {
     }
 }
 
-impl Account {
-    fn new(limit: usize, parent: Option<Arc<Account>>, funding: Funding) -> Arc<Self> {
+impl BudgetAccount {
+    fn new(limit: usize, parent: Option<Arc<BudgetAccount>>, funding: Funding) -> Arc<Self> {
         let balance =
             BiasedLock::new(Rank::Budget, Balance { cap: Cap::new(Some(limit)), funding });
         Arc::new(Self { limit, parent, balance })
     }
 
-    fn payer(&self, balance: &Balance) -> Option<&Account> {
+    fn payer(&self, balance: &Balance) -> Option<&BudgetAccount> {
         self.parent.as_deref().filter(|_| balance.funding == Funding::AsUsed)
     }
 
@@ -191,21 +191,25 @@ impl Account {
     fn refund(&self, bytes: usize) {
         let mut balance = self.balance.lock();
         balance.cap.refund(bytes);
-        self.payer(&balance).inspect(|parent| parent.refund(bytes));
+        if let Some(parent) = self.payer(&balance) {
+            parent.refund(bytes);
+        }
     }
 
     fn available(&self) -> usize {
         let balance = self.balance.lock();
-        let above = self.payer(&balance).map_or(usize::MAX, Account::available);
+        let above = self.payer(&balance).map_or(usize::MAX, BudgetAccount::available);
         above.min(balance.cap.room())
     }
 }
 
-impl Drop for Lease {
+impl Drop for ReservationEnd {
     fn drop(&mut self) {
         let mut balance = self.0.balance.lock();
         balance.funding = Funding::AsUsed;
-        self.0.payer(&balance).inspect(|parent| parent.refund(balance.cap.room()));
+        if let Some(parent) = self.0.payer(&balance) {
+            parent.refund(balance.cap.room());
+        }
     }
 }
 
@@ -215,7 +219,7 @@ impl Drop for Charge<'_> {
     }
 }
 
-impl FreeListener for Account {
+impl FreeListener for BudgetAccount {
     fn on_free(self: Arc<Self>, bytes: usize) {
         self.refund(bytes);
     }

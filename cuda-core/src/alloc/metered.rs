@@ -86,7 +86,8 @@ impl<R: MemoryResource> MemoryResource for Metered<R> {
         // A drop that is yet to be counted would raise the peak.
         stream.gpu().shared().settle(Drops::Quick);
         let outcome = self.resource.allocate(stream, bytes);
-        let (mut stats, bytes) = (self.meter.stats.lock(), bytes.get());
+        let mut stats = self.meter.stats.lock();
+        let bytes = bytes.get();
         let allocation = outcome.inspect_err(|_| stats.failures += 1)?;
         stats.live += bytes;
         stats.live_allocations += 1;

@@ -61,7 +61,9 @@ impl PinnedCache {
 
 impl MemoryResource for PinnedCache {
     fn allocate(&self, stream: &Stream, bytes: NonZeroUsize) -> Result<Allocation> {
-        let (stream, slabs, bytes) = (stream.for_allocation()?, &self.slabs, bytes.get());
+        let stream = stream.for_allocation()?;
+        let slabs = &self.slabs;
+        let bytes = bytes.get();
         if stream.driver() != slabs.gpu().driver() {
             return Err(Error::invalid("the cache and the stream belong to different drivers"));
         }

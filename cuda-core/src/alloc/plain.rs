@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 use cuda_driver::{DeviceMemory, ManagedMemory, PinnedFlags, PinnedMemory};
 
 use crate::base::{MemoryKind, Result, Shortage, Usage};
-use crate::context::{Entered, Gpu};
+use crate::context::{DeviceState, Entered};
 use crate::memory::{Allocation, MemoryResource};
 use crate::runtime::Stream;
 
@@ -72,7 +72,8 @@ impl PlainManaged {
 
 impl MemoryResource for PlainDevice {
     fn allocate(&self, stream: &Stream, bytes: NonZeroUsize) -> Result<Allocation> {
-        let (stream, bytes) = (stream.for_allocation()?, bytes.get());
+        let stream = stream.for_allocation()?;
+        let bytes = bytes.get();
         let gpu = stream.gpu();
         let entered = &enter(gpu)?;
         let memory = allocate_device_memory(gpu, entered, bytes)
@@ -83,8 +84,10 @@ impl MemoryResource for PlainDevice {
 
 impl MemoryResource for PlainPinned {
     fn allocate(&self, stream: &Stream, bytes: NonZeroUsize) -> Result<Allocation> {
-        let (stream, bytes) = (stream.for_allocation()?, bytes.get());
-        let (gpu, flags) = (stream.gpu(), PinnedFlags::PORTABLE | PinnedFlags::DEVICE_MAP);
+        let stream = stream.for_allocation()?;
+        let bytes = bytes.get();
+        let gpu = stream.gpu();
+        let flags = PinnedFlags::PORTABLE | PinnedFlags::DEVICE_MAP;
         let entered = &enter(gpu)?;
         let memory = gpu
             .pin(entered, bytes, |context| {
@@ -103,7 +106,8 @@ impl MemoryResource for PlainPinned {
 
 impl MemoryResource for PlainManaged {
     fn allocate(&self, stream: &Stream, bytes: NonZeroUsize) -> Result<Allocation> {
-        let (stream, bytes) = (stream.for_allocation()?, bytes.get());
+        let stream = stream.for_allocation()?;
+        let bytes = bytes.get();
         let gpu = stream.gpu();
         let entered = &enter(gpu)?;
         let memory = gpu.call(entered, |context| ManagedMemory::allocate(context, bytes)).map_err(
@@ -118,13 +122,13 @@ impl MemoryResource for PlainManaged {
 }
 
 /// The free of such memory waits for the device, so entering alone leaves those that callbacks began.
-pub(crate) fn enter(gpu: &Gpu) -> Result<Entered> {
+pub(crate) fn enter(gpu: &DeviceState) -> Result<Entered> {
     gpu.shared().run_deferred();
     gpu.enter()
 }
 
 pub(crate) fn allocate_device_memory(
-    gpu: &Gpu,
+    gpu: &DeviceState,
     entered: &Entered,
     bytes: usize,
 ) -> Result<DeviceMemory> {

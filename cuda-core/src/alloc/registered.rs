@@ -37,12 +37,12 @@ static_assertions::assert_impl_all!(Registered<f32>: Send, Sync);
 
 /// Storage that stays in place, and that is leaked unless it is reclaimed. It is no `Box`, since
 /// moving one would end the borrow of its elements.
-struct Lent<S>(NonNull<S>);
+struct StoragePtr<S>(NonNull<S>);
 
 // SAFETY: it is an owning pointer.
-unsafe impl<S: Send> Send for Lent<S> {}
+unsafe impl<S: Send> Send for StoragePtr<S> {}
 
-impl<S> Lent<S> {
+impl<S> StoragePtr<S> {
     /// # Safety
     /// Nothing uses the storage's elements any more.
     unsafe fn reclaim(self) -> S {
@@ -53,15 +53,15 @@ impl<S> Lent<S> {
 
 struct Storage<S> {
     /// Taken by whichever comes first: `into_inner`, or the buffer's free.
-    loan: Mutex<Option<Loan<S>>>,
+    loan: Mutex<Option<RegisteredStorage<S>>>,
     host: DevicePtr,
     is_empty: bool,
 }
 
-struct Loan<S> {
+struct RegisteredStorage<S> {
     /// Empty storage has none.
     registration: Option<HostRegistration>,
-    storage: Lent<S>,
+    storage: StoragePtr<S>,
 }
 
 impl Stream {
@@ -75,7 +75,7 @@ impl Stream {
         T: Pod,
         S: DerefMut<Target = [T]> + Send + 'static,
     {
-        let storage = Lent(NonNull::from(Box::leak(Box::new(storage))));
+        let storage = StoragePtr(NonNull::from(Box::leak(Box::new(storage))));
         // SAFETY: nothing else reaches the storage until it is reclaimed.
         let elements: &mut [T] = unsafe { &mut *storage.0.as_ptr() };
         // SAFETY: the elements are the storage's, and are borrowed mutably.
@@ -92,7 +92,7 @@ impl Stream {
         T: Pod,
         S: Deref<Target = [T]> + Send + 'static,
     {
-        let storage = Lent(NonNull::from(Box::leak(Box::new(storage))));
+        let storage = StoragePtr(NonNull::from(Box::leak(Box::new(storage))));
         // SAFETY: nothing else reaches the storage until it is reclaimed.
         let elements: &[T] = unsafe { storage.0.as_ref() };
         // SAFETY: the elements are the storage's. A new buffer is in no graph, so it is frozen.
@@ -105,11 +105,12 @@ impl Stream {
     /// pointer allows that.
     unsafe fn lend_storage<T: Pod, S: Send + 'static>(
         &self,
-        storage: Lent<S>,
+        storage: StoragePtr<S>,
         elements: *const [T],
         flags: RegisterFlags,
     ) -> Result<Registered<T, S>, Rejected<S>> {
-        let (len, bytes) = (elements.len(), elements.len() * size_of::<T>());
+        let len = elements.len();
+        let bytes = elements.len() * size_of::<T>();
         let host = DevicePtr::from_host(elements.cast::<T>());
         // SAFETY: the storage stays in place until the registration has ended.
         let (stream, registration, address) = match unsafe { self.page_lock(host, bytes, flags) } {
@@ -117,7 +118,7 @@ impl Stream {
             // SAFETY: no buffer was made.
             Err(error) => return Err(Rejected { error, value: unsafe { storage.reclaim() } }),
         };
-        let loan = Mutex::new(Rank::Owner, Some(Loan { registration, storage }));
+        let loan = Mutex::new(Rank::Owner, Some(RegisteredStorage { registration, storage }));
         let owner = Arc::new(Storage { loan, host, is_empty: bytes == 0 });
         let extent = Extent { address, bytes, kind: MemoryKind::Pinned };
         // SAFETY: the memory is pinned, ready and ours alone, until the owner gets it back.
@@ -145,8 +146,8 @@ impl Stream {
             let problem = "this device cannot register host memory as read-only";
             return Err(Error::of(ErrorKind::NotSupported, problem));
         }
-        let (gpu, flags) =
-            (stream.gpu(), flags | RegisterFlags::PORTABLE | RegisterFlags::DEVICE_MAP);
+        let gpu = stream.gpu();
+        let flags = flags | RegisterFlags::PORTABLE | RegisterFlags::DEVICE_MAP;
         let shortage = Shortage::of_memory("cuMemHostRegister", bytes, Usage::default());
         let entered = &gpu.enter()?;
         // SAFETY: passed on to the caller.
@@ -176,7 +177,7 @@ impl<T: Pod, S> Registered<T, S> {
         Ok(unsafe { storage.reclaim() })
     }
 
-    fn end_loan(&mut self) -> Result<Lent<S>> {
+    fn end_loan(&mut self) -> Result<StoragePtr<S>> {
         let in_use = || Error::of(ErrorKind::InUse, "a graph holds the buffer; drop it first");
         let allocation = self.buffer.allocation();
         if allocation.resource().use_by_graphs()?.is_some() {
@@ -190,7 +191,8 @@ impl<T: Pod, S> Registered<T, S> {
         if registration.is_some() {
             gpu.call(entered, |context| {
                 registration.take().map_or(Ok(()), HostRegistration::close).inspect_err(|_| {
-                    let (host, bytes) = (self.owner.host, allocation.size());
+                    let host = self.owner.host;
+                    let bytes = allocation.size();
                     // SAFETY: the registration has not ended, and `close` gave up its only handle.
                     *registration =
                         Some(unsafe { HostRegistration::from_raw(context, host, bytes) });
@@ -259,7 +261,9 @@ impl<S: Send + 'static> Owner for Storage<S> {
     }
 
     fn free(self: Arc<Self>, _: Freed<'_>) -> Result<()> {
-        let Some(Loan { registration, storage }) = self.loan.lock().take() else { return Ok(()) };
+        let Some(RegisteredStorage { registration, storage }) = self.loan.lock().take() else {
+            return Ok(());
+        };
         registration.map_or(Ok(()), HostRegistration::close)?;
         // SAFETY: the buffer is gone, and its work has finished.
         drop(unsafe { storage.reclaim() });

@@ -5,7 +5,7 @@ use std::slice::from_ref;
 use cuda_driver::{Access, DeviceId, Location};
 
 use super::Arena;
-use super::state::{ArenaState, Core};
+use super::state::{ArenaInner, ArenaState};
 use crate::backing::grant;
 use crate::base::{Error, Result};
 use crate::context::Entered;
@@ -42,7 +42,7 @@ impl ArenaState {
     }
 }
 
-impl Core {
+impl ArenaInner {
     pub(super) fn set_access(&self, peer: &Device, access: Access) -> Result<()> {
         let entered = &self.gpu.enter()?;
         let own = self.gpu.device().id();
@@ -72,7 +72,9 @@ impl Core {
         let mappings: Vec<_> = chunks.filter_map(|(_, mapping)| mapping.as_ref()).collect();
         for (done, mapping) in mappings.iter().enumerate() {
             if let Err(error) = grant(from_ref(mapping), &after) {
-                mappings[..done].iter().for_each(|changed| _ = grant(from_ref(changed), &before));
+                for changed in &mappings[..done] {
+                    _ = grant(from_ref(changed), &before);
+                }
                 return Err(error);
             }
         }
@@ -82,7 +84,8 @@ impl Core {
     }
 
     pub(super) fn access(&self, peer: &Device) -> Result<Access> {
-        let (state, is_known) = (self.lock_unless_forked()?, peer.driver() == self.gpu.driver());
+        let state = self.lock_unless_forked()?;
+        let is_known = peer.driver() == self.gpu.driver();
         Ok(if is_known { state.access_of(peer.location()) } else { Access::None })
     }
 }

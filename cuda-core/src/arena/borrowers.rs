@@ -130,13 +130,15 @@ impl Borrowers {
         for stream in self.unsettled.drain(..) {
             let Some(borrower) = self.all.get_mut(&stream) else { continue };
             let settled = borrower.heaps.with(self.slot, |heap| {
-                (heap.quota, heap.is_watched) = (heap.live, true);
+                heap.quota = heap.live;
+                heap.is_watched = true;
                 (heap.live, std::mem::replace(&mut heap.peak, heap.live))
             });
             let (live, peak) = settled.unwrap_or_default();
             peaks = peaks - borrower.quota + peak;
             self.quotas = self.quotas - borrower.quota + live;
-            (borrower.quota, borrower.is_unsettled) = (live, false);
+            borrower.quota = live;
+            borrower.is_unsettled = false;
             self.least_peak = self.least_peak.max(peak);
         }
         self.least_peak = self.least_peak.max(self.quotas);
@@ -156,7 +158,8 @@ impl Borrowers {
 
     pub(super) fn reset_peak(&mut self) {
         let live = self.settle();
-        (self.least_peak, self.most_peak) = (live, live);
+        self.least_peak = live;
+        self.most_peak = live;
     }
 
     /// Call before placing `size` bytes in a heap. Returns the quota that it may have besides.

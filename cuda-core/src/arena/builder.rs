@@ -5,11 +5,11 @@ use cuda_driver::{DeviceAttribute, PhysicalProperties};
 
 use super::cap::{SharedCap, check_size};
 use super::policy::Policy;
-use super::state::{Core, Mode};
+use super::state::{ArenaInner, Mode};
 use super::{Arena, ArenaHandle, Backend, HeapSlot, PassThrough};
 use crate::backing::Staging;
 use crate::base::{Error, ErrorKind, Result};
-use crate::context::{Gpu, Label};
+use crate::context::{DeviceState, Label};
 use crate::fit::ALIGNMENT;
 use crate::runtime::Device;
 
@@ -20,7 +20,7 @@ const PASS_THROUGH_VARIABLE: &str = "FERRULE_PASS_THROUGH";
 #[derive(Debug, Clone)]
 #[must_use]
 pub struct ArenaBuilder {
-    gpu: Gpu,
+    gpu: DeviceState,
     staging: Arc<Staging>,
     cap: Option<usize>,
     chunk_size: Option<usize>,
@@ -33,7 +33,8 @@ static_assertions::assert_impl_all!(ArenaBuilder: Send, Sync);
 
 impl ArenaBuilder {
     pub(super) fn new(device: &Device) -> Self {
-        let (gpu, staging) = (device.gpu().clone(), device.staging().clone());
+        let gpu = device.gpu().clone();
+        let staging = device.staging().clone();
         Self {
             gpu,
             staging,
@@ -62,7 +63,7 @@ impl ArenaBuilder {
     }
 
     /// How long an allocation may wait for streams to finish with freed memory, when there is no
-    /// other to be had. After that it fails as out of memory. By default it waits for good.
+    /// other to be had. After that it fails as out of memory. By default it waits forever.
     pub fn max_wait(self, max_wait: Duration) -> Self {
         Self { max_wait, ..self }
     }
@@ -108,7 +109,7 @@ impl ArenaBuilder {
         let device_memory = self.gpu.device().total_memory()?;
         let Self { chunk_size, max_wait, .. } = self;
         let policy = Policy { granularity, cap, device_memory, chunk_size, max_wait };
-        Ok(ArenaHandle::new(Core::new(&self.staging, &self.gpu, policy, mode, self.label)))
+        Ok(ArenaHandle::new(ArenaInner::new(&self.staging, &self.gpu, policy, mode, self.label)))
     }
 
     fn check_sizes(&self, granularity: u64) -> Result<()> {

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use super::state::{Core, Mode};
+use super::state::{ArenaInner, Mode};
 use super::{Arena, Backend};
 use crate::base::{Cap, Error, ErrorKind, MemoryStats, Mutex, Rank, Result};
 use crate::context::{Cache, Entered, push_weak, wait_for_all};
@@ -12,15 +12,15 @@ use crate::context::{Cache, Entered, push_weak, wait_for_all};
 /// One limit on the memory of one or more arenas.
 #[derive(Debug)]
 pub(super) struct SharedCap {
-    books: Mutex<Books>,
+    books: Mutex<CapBooks>,
     /// A copy of the limit, so that a miss that maps nothing takes no second lock.
     limit: AtomicUsize,
 }
 
 #[derive(Debug)]
-struct Books {
+struct CapBooks {
     cap: Cap,
-    arenas: Vec<Weak<Core>>,
+    arenas: Vec<Weak<ArenaInner>>,
 }
 
 /// One arena's part of what counts against its cap.
@@ -32,11 +32,11 @@ pub(super) struct Reserved {
 
 impl SharedCap {
     pub(super) fn new(limit: Option<usize>) -> Arc<Self> {
-        let books = Mutex::new(Rank::Ledger, Books { cap: Cap::new(limit), arenas: Vec::new() });
+        let books = Mutex::new(Rank::Ledger, CapBooks { cap: Cap::new(limit), arenas: Vec::new() });
         Arc::new(Self { books, limit: limit.unwrap_or(usize::MAX).into() })
     }
 
-    pub(super) fn join(&self, arena: &Arc<Core>) {
+    pub(super) fn join(&self, arena: &Arc<ArenaInner>) {
         push_weak(&mut self.books.lock().arenas, Arc::downgrade(arena));
     }
 
@@ -48,7 +48,8 @@ impl SharedCap {
 
     /// Fails with what the arenas hold, if that is more.
     fn set_limit(&self, bytes: usize) -> Result<(), usize> {
-        let (mut books, mut lowered) = (self.books.lock(), Cap::new(Some(bytes)));
+        let mut books = self.books.lock();
+        let mut lowered = Cap::new(Some(bytes));
         if !lowered.charge(books.cap.used()) {
             return Err(books.cap.used());
         }
@@ -57,7 +58,7 @@ impl SharedCap {
         Ok(())
     }
 
-    fn arenas(&self) -> Vec<Arc<Core>> {
+    fn arenas(&self) -> Vec<Arc<ArenaInner>> {
         self.books.lock().arenas.iter().filter_map(Weak::upgrade).collect()
     }
 }
@@ -125,7 +126,7 @@ impl Reserved {
     }
 }
 
-impl Core {
+impl ArenaInner {
     /// Has the other arenas under the cap release about `bytes`, and says whether they released any.
     /// If they have nothing idle, it waits up to `patience` for work that still uses freed memory.
     pub(super) fn take_from_siblings(
@@ -185,7 +186,8 @@ impl Arena {
     /// - [`ErrorKind::InvalidArgument`]: `bytes` is less than one granule.
     /// - [`ErrorKind::InUse`]: buffers and graphs keep more than `bytes`.
     pub fn set_cap(&self, bytes: usize) -> Result<()> {
-        let (entered, cap) = (&self.gpu().enter()?, self.shared_cap());
+        let entered = &self.gpu().enter()?;
+        let cap = self.shared_cap();
         let (granularity, max_wait) = match &self.backend {
             Backend::Heaps(arena) => (arena.policy.granularity, arena.policy.max_wait),
             Backend::PassThrough(_) => (1, Duration::MAX),

@@ -10,7 +10,7 @@ use super::miss::Miss;
 use super::policy::Policy;
 use super::reclaim::Unmapping;
 use super::state::ArenaState;
-use super::window::{Claim, Window, Windows};
+use super::window::{ClaimedWindow, Window, Windows};
 use super::{Hit, Region};
 use crate::backing::{Addresses, Grant, MappedRun};
 use crate::base::{Error, ErrorKind, Result, RwGuard, slow_path};
@@ -42,7 +42,7 @@ enum Plan<'a> {
 /// A place whose addresses have been claimed, and whose missing memory counts against the cap.
 struct Growing<'a> {
     window: Window,
-    claim: Claim,
+    claim: ClaimedWindow,
     bytes: usize,
     addresses: Addresses,
     grants: Vec<Grant>,
@@ -58,7 +58,8 @@ impl<'a> Miss<'a> {
         {
             return Ok(u64::MAX);
         }
-        let (gpu, granularity) = (&self.core.gpu, self.core.policy.granularity);
+        let gpu = &self.arena.gpu;
+        let granularity = self.arena.policy.granularity;
         // Not all that the device calls free can be had, so each refusal trusts it less.
         let distrust =
             granularity.saturating_mul(4u64.saturating_pow(self.refusals.max(1) - 1) - 1);
@@ -68,14 +69,15 @@ impl<'a> Miss<'a> {
 
     /// Makes one attempt. If memory `is_short`, it searches everywhere, and may release idle chunks.
     pub(super) fn grow(&mut self, entered: &Entered, is_short: bool) -> Result<Grown> {
-        let _span = slow_path!("grow", holder = self.core.mode.name(), bytes = self.size);
-        let (region, mut device_room) = (Region::of(self.size), self.device_room(entered, 0)?);
-        let _mappings = self.core.mappings.shared();
+        let _span = slow_path!("grow", holder = self.arena.mode.name(), bytes = self.size);
+        let region = Region::of(self.size);
+        let mut device_room = self.device_room(entered, 0)?;
+        let _mappings = self.arena.mappings.shared();
         loop {
             match self.plan(region, device_room, is_short)? {
                 Plan::Map(growing) => return self.map(entered, region, growing),
                 Plan::Release(chunks) => {
-                    return self.core.unmap(entered, chunks).map(|_| Grown::TryAgain);
+                    return self.arena.unmap(entered, chunks).map(|_| Grown::TryAgain);
                 }
                 Plan::Ask(bytes) => device_room = self.device_room(entered, bytes)?,
                 Plan::Reserve(held) if self.reserve(entered, region, held)? => {}
@@ -86,11 +88,12 @@ impl<'a> Miss<'a> {
     }
 
     fn plan(&mut self, region: Region, device_room: u64, is_short: bool) -> Result<Plan<'a>> {
-        let (core, size) = (self.core, self.size);
-        let granularity = core.policy.granularity;
+        let arena = self.arena;
+        let size = self.size;
+        let granularity = arena.policy.granularity;
         let state = &mut *self.lock()?;
         let regions = state.regions_for(size);
-        if state.unpark(core.slot, self.stream)
+        if state.unpark(arena.slot, self.stream)
             && let Some(hit) = self.place(state, regions)
         {
             return Ok(Plan::Done(Grown::Placed(hit)));
@@ -100,14 +103,14 @@ impl<'a> Miss<'a> {
         let room = under_cap.min(device_room) / granularity * granularity;
         let space = state.space(region);
         let step = if self.refusals == 0 {
-            core.policy.step(region, space.chunks.bytes(), size)
+            arena.policy.step(region, space.chunks.bytes(), size)
         } else {
             0
         };
         let most_seeds = if is_short { usize::MAX } else { FEW_PLACES };
         let must_ask =
             |best: &Window| best.missing >= Policy::WORTH_ASKING && device_room == u64::MAX;
-        let searched = self.stream.heaps().with_detached(core.slot, region, |own| {
+        let searched = self.stream.heaps().with_detached(arena.slot, region, |own| {
             let windows = Windows::find(own, space, size, granularity, most_seeds);
             let best = windows.all.first().filter(|best| !must_ask(best) && best.missing <= room);
             let claim = best.map(|best| windows.claim(best, own, space, step, room - best.missing));
@@ -122,7 +125,7 @@ impl<'a> Miss<'a> {
                 self.device_is_short |= device_room < under_cap;
                 let idle = if is_short { state.idle_chunks(granularity) } else { Vec::new() };
                 match chunks_to_move(&windows, region, &idle, room) {
-                    Some(chunks) => Plan::Release(core.take_chunks(state, &chunks)),
+                    Some(chunks) => Plan::Release(arena.take_chunks(state, &chunks)),
                     None => Plan::Done(Grown::NoRoom),
                 }
             }
@@ -134,7 +137,7 @@ impl<'a> Miss<'a> {
         state: &mut ArenaState,
         region: Region,
         window: Window,
-        claim: Claim,
+        claim: ClaimedWindow,
     ) -> Plan<'a> {
         let bytes = claim.vacant.iter().map(length).sum::<u64>() as usize;
         if bytes == 0 {
@@ -146,21 +149,22 @@ impl<'a> Miss<'a> {
             return Plan::Done(Grown::TryAgain);
         }
         let addresses = state.space(region).addresses.clone();
-        let (grants, in_flight) = (state.grants.clone(), self.core.in_flight.shared());
+        let grants = state.grants.clone();
+        let in_flight = self.arena.in_flight.shared();
         Plan::Map(Growing { window, claim, bytes, addresses, grants, in_flight })
     }
 
     fn map(&mut self, entered: &Entered, region: Region, growing: Growing<'_>) -> Result<Grown> {
         let Growing { window, claim, bytes, addresses, grants, in_flight } = growing;
-        let core = self.core;
+        let arena = self.arena;
         let map = |span: &Span| {
             let chunks =
-                addresses.split(span.clone()).flat_map(|part| core.policy.cut(region, part));
-            core.map(entered, &addresses, &Vec::from_iter(chunks), &grants)
+                addresses.split(span.clone()).flat_map(|part| arena.policy.cut(region, part));
+            arena.map(entered, &addresses, &Vec::from_iter(chunks), &grants)
         };
         let runs: Result<Vec<MappedRun>> = claim.vacant.iter().map(map).collect();
         drop(addresses);
-        let mut state = core.lock();
+        let mut state = arena.lock();
         drop(in_flight);
         let error = match runs {
             Ok(runs) => {
@@ -189,21 +193,28 @@ impl<'a> Miss<'a> {
         state: &mut ArenaState,
         region: Region,
         window: &Window,
-        claim: Claim,
+        claim: ClaimedWindow,
     ) -> Hit {
-        let end = window.span.start + loan_size(self.core.slot, self.stream, self.size, region);
+        let end = window.span.start + loan_size(self.arena.slot, self.stream, self.size, region);
         let loans = claim.into_loans(end, state.space(region));
-        let hit = state.place(self.core.slot, self.stream, self.size, &[region], &loans);
+        let hit = state.place(self.arena.slot, self.stream, self.size, &[region], &loans);
         hit.expect("the window is in the heap")
     }
 
-    fn put_back(&self, state: &mut ArenaState, region: Region, claim: Claim) {
-        let (space, finished) = (state.space(region), self.stream.timeline().finished());
-        claim.vacant.into_iter().for_each(|span| space.add_vacant(span));
-        claim.idle.into_iter().for_each(|span| space.add_idle(span));
-        self.stream.heaps().with(self.core.slot, |heap| {
+    fn put_back(&self, state: &mut ArenaState, region: Region, claim: ClaimedWindow) {
+        let space = state.space(region);
+        let finished = self.stream.timeline().finished();
+        for span in claim.vacant {
+            space.add_vacant(span);
+        }
+        for span in claim.idle {
+            space.add_idle(span);
+        }
+        self.stream.heaps().with(self.arena.slot, |heap| {
             let own = heap.fit(region, finished);
-            claim.own.into_iter().for_each(|(span, epoch)| own.add(span, epoch, finished));
+            for (span, epoch) in claim.own {
+                own.add(span, epoch, finished);
+            }
         });
         state.borrowers.note_use(self.stream.id());
     }
@@ -211,8 +222,9 @@ impl<'a> Miss<'a> {
     /// Reserves ample addresses. If they are scarce, the arena gives up what it can spare, and the
     /// block gets just enough. Says whether it got any.
     fn reserve(&mut self, entered: &Entered, region: Region, planned_with: u64) -> Result<bool> {
-        let (core, policy) = (self.core, &self.core.policy);
-        let reserving = &core.reserving[region as usize];
+        let arena = self.arena;
+        let policy = &self.arena.policy;
+        let reserving = &arena.reserving[region as usize];
         let extending = reserving.try_exclusive();
         // A small block does not wait for another thread's reservation. It gets a range apart.
         let is_apart = extending.is_none();
@@ -228,9 +240,9 @@ impl<'a> Miss<'a> {
         let held = if is_apart { 0 } else { held };
         let ample = policy.addresses_for(self.size, held);
         let reserve = |bytes: u64| {
-            let hint = if is_apart { None } else { core.lock().space(region).hint(region) };
+            let hint = if is_apart { None } else { arena.lock().space(region).hint(region) };
             let reserve =
-                |hint| Reservation::reserve(core.gpu.context(entered), bytes as usize, 0, hint);
+                |hint| Reservation::reserve(arena.gpu.context(entered), bytes as usize, 0, hint);
             // A GPU with a narrow address space may refuse the hint itself.
             reserve(hint)
                 .or_else(|error| hint.map_or(Err(error), |_| reserve(None)))
@@ -239,9 +251,9 @@ impl<'a> Miss<'a> {
         let mut granted = reserve(ample);
         if granted.as_ref().is_err_and(|error| error.kind() == ErrorKind::OutOfMemory) {
             let least = self.size.next_multiple_of(policy.granularity);
-            granted = core.trim(entered).and_then(|_| reserve(least));
+            granted = arena.trim(entered).and_then(|_| reserve(least));
         }
-        let mut state = core.lock();
+        let mut state = arena.lock();
         let space = state.space(region);
         match granted {
             Ok(reservation) => {
@@ -253,7 +265,8 @@ impl<'a> Miss<'a> {
                 self.reserved.push(span);
             }
             Err(error) if error.kind() == ErrorKind::OutOfMemory => {
-                (self.refusal, self.addresses_lacking) = (Some(error), self.size as usize);
+                self.refusal = Some(error);
+                self.addresses_lacking = self.size as usize;
                 return Ok(false);
             }
             Err(error) => return Err(error),
@@ -264,14 +277,15 @@ impl<'a> Miss<'a> {
 
     pub(super) fn give_back_addresses(&self) {
         if !self.reserved.is_empty() {
-            self.core.release_addresses(|span| self.reserved.contains(span));
+            self.arena.release_addresses(|span| self.reserved.contains(span));
         }
     }
 
     /// Small blocks never go in large chunks. So if the arena holds far more than it has ever
     /// needed, idle large chunks are released before small ones are mapped.
     pub(super) fn make_way_for_small_blocks(&self, entered: &Entered) -> Result<()> {
-        let (core, granularity) = (self.core, self.core.policy.granularity);
+        let arena = self.arena;
+        let granularity = self.arena.policy.granularity;
         if Region::of(self.size) != Region::Fine {
             return Ok(());
         }
@@ -282,14 +296,14 @@ impl<'a> Miss<'a> {
         {
             return Ok(());
         }
-        state.withdraw(core.slot, self.stream.heaps(), &[Region::Coarse], granularity);
+        state.withdraw(arena.slot, self.stream.heaps(), &[Region::Coarse], granularity);
         drop(state);
-        core.poll_parked(entered)?;
+        arena.poll_parked(entered)?;
         let pick = |_: &ArenaState, idle: Vec<(Region, Span)>| {
             let coarse = idle.iter().filter(|(region, _)| *region == Region::Coarse);
-            enough_of(coarse, granularity).filter(|_| !core.sleep.is_asleep()).unwrap_or_default()
+            enough_of(coarse, granularity).filter(|_| !arena.sleep.is_asleep()).unwrap_or_default()
         };
-        core.release(entered, pick).map(drop)
+        arena.release(entered, pick).map(drop)
     }
 }
 

@@ -5,34 +5,34 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use super::StreamHeaps;
-use super::state::Core;
+use super::state::ArenaInner;
 use crate::context::{Gate, Progress, Teardown};
 
 #[derive(Clone)]
 pub(crate) struct ArenaHandle(Arc<OpenArena>);
 
 /// Taken by the drop.
-struct OpenArena(Option<Arc<Core>>);
+struct OpenArena(Option<Arc<ArenaInner>>);
 
 impl ArenaHandle {
-    pub(super) fn new(core: Arc<Core>) -> Self {
-        Self(Arc::new(OpenArena(Some(core))))
+    pub(super) fn new(arena: Arc<ArenaInner>) -> Self {
+        Self(Arc::new(OpenArena(Some(arena))))
     }
 }
 
 impl Deref for ArenaHandle {
-    type Target = Arc<Core>;
+    type Target = Arc<ArenaInner>;
 
     #[inline]
-    fn deref(&self) -> &Arc<Core> {
+    fn deref(&self) -> &Arc<ArenaInner> {
         self.0.0.as_ref().expect("only the drop takes the arena")
     }
 }
 
 impl Drop for OpenArena {
     fn drop(&mut self) {
-        if let Some(core) = self.0.take() {
-            core.close();
+        if let Some(arena) = self.0.take() {
+            arena.close();
         }
     }
 }
@@ -44,7 +44,7 @@ impl fmt::Debug for ArenaHandle {
 }
 
 /// A heap calls these with no lock held.
-impl Core {
+impl ArenaInner {
     pub(crate) fn gate(&self) -> &Arc<Gate> {
         self.sleep.gate()
     }
@@ -85,7 +85,7 @@ impl Core {
 }
 
 /// Gives back what a closed arena can spare, which is everything once its last heap has ended.
-struct Shrink(Arc<Core>);
+struct Shrink(Arc<ArenaInner>);
 
 impl Teardown for Shrink {}
 

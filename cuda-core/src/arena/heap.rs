@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::Core;
+use super::ArenaInner;
 use crate::base::{Epoch, MIB};
 use crate::context::Timeline;
 use crate::fit::{Fit, NodeId, Placed};
@@ -67,11 +67,11 @@ pub(crate) struct Heap {
     /// While a miss has a region's blocks to search, the frees that are to be made in them.
     detached: Option<(Region, Vec<(NodeId, Epoch)>)>,
     timeline: Arc<Timeline>,
-    pub(super) owner: Arc<Core>,
+    pub(super) owner: Arc<ArenaInner>,
 }
 
 impl Heap {
-    pub(crate) fn new(owner: Arc<Core>, timeline: &Arc<Timeline>) -> Self {
+    pub(crate) fn new(owner: Arc<ArenaInner>, timeline: &Arc<Timeline>) -> Self {
         Self {
             live: 0,
             peak: 0,
@@ -138,7 +138,8 @@ impl Heap {
 
     /// For a miss, which raises the quota as far as it needs.
     pub(super) fn place(&mut self, size: u64, region: Region, finished: Epoch) -> Option<Placed> {
-        let (is_large, fit) = (size > self.largest_split, self.fit(region, finished));
+        let is_large = size > self.largest_split;
+        let fit = self.fit(region, finished);
         let gap = if is_large { fit.tightest_gap(size) } else { fit.best_gap(size) };
         let placed = fit.allocate_in(&gap?, size);
         self.count(placed, region, size);

@@ -151,7 +151,8 @@ impl StreamHeaps {
     }
 
     pub(crate) fn insert(&self, slot: HeapSlot, heap: Heap) {
-        let (index, heap) = (slot.0 as usize, Box::new(heap));
+        let index = slot.0 as usize;
+        let heap = Box::new(heap);
         self.lock().with(|table| {
             table.heaps.resize_with(table.heaps.len().max(index + 1), || None);
             debug_assert!(table.heaps[index].is_none(), "{slot:?} is taken");
@@ -178,7 +179,9 @@ impl StreamHeaps {
         let owners = |table: &mut HeapTable| {
             Vec::from_iter(table.heaps.iter().flatten().map(|heap| heap.owner.clone()))
         };
-        self.lock().with(owners).into_iter().for_each(|owner| owner.vacate(self));
+        for owner in self.lock().with(owners) {
+            owner.vacate(self);
+        }
     }
 }
 
@@ -209,7 +212,8 @@ impl Stream {
         prepare: impl FnOnce(&mut Heap),
     ) -> Option<(Hit, u64)> {
         let ((placed, region, quota), state) = SpareLock::take(self.state(), |table| {
-            let (heap, finished) = (table.get(slot)?, self.timeline().finished());
+            let heap = table.get(slot)?;
+            let finished = self.timeline().finished();
             prepare(heap);
             let mut place = |&region| Some((heap.place(size, region, finished)?, region));
             let (placed, region) = regions.iter().find_map(&mut place)?;
@@ -238,9 +242,12 @@ impl Stream {
     /// is before the end of `busy_until` here.
     #[inline(always)]
     pub(crate) fn free_block(self, block: Block, busy_until: Epoch) {
-        let (Block { slot, node, .. }, tagged) = (&block, block.size_and_region.get());
+        let Block { slot, node, .. } = &block;
+        let tagged = block.size_and_region.get();
         let region = if tagged & 1 == 1 { Region::Coarse } else { Region::Fine };
-        let (slot, node, size) = (*slot, *node, tagged & !1);
+        let slot = *slot;
+        let node = *node;
+        let size = tagged & !1;
         let watched = SpareLock::give(
             self.into_state(),
             #[inline(always)]

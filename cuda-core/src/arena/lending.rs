@@ -13,8 +13,8 @@ use crate::runtime::Stream;
 /// The most blocks that are taken from a heap under one hold of its lock.
 const BATCH: usize = 64;
 
-/// A span on its way to a heap, and when that heap's stream will have finished with it.
-pub(super) type Loan = (Span, Epoch);
+/// A span on its way to a heap, and the epoch in which that heap's stream last uses it.
+pub(super) type LentSpan = (Span, Epoch);
 
 /// The parts of some free blocks, each with the epoch in which its last use ends.
 #[derive(Default)]
@@ -66,10 +66,11 @@ impl ArenaState {
         regions: &[Region],
         least_hole: u64,
     ) -> bool {
-        let (finished, largest_split) =
-            (heaps.timeline().finished(), self.borrowers.largest_split());
+        let finished = heaps.timeline().finished();
+        let largest_split = self.borrowers.largest_split();
         let taken = heaps.with(slot, |heap| {
-            (heap.is_watched, heap.largest_split) = (true, largest_split);
+            heap.is_watched = true;
+            heap.largest_split = largest_split;
             take_free_blocks(heap, regions, least_hole, finished)
         });
         let taken = taken.unwrap_or_default();
@@ -90,7 +91,8 @@ impl ArenaState {
         }
         for _ in 0..self.borrowers.with_free_memory() {
             let Some(heaps) = self.borrowers.next_with_free_memory() else { break };
-            let (stream, finished) = (heaps.timeline().id(), heaps.timeline().finished());
+            let stream = heaps.timeline().id();
+            let finished = heaps.timeline().finished();
             let is_spared = except.is_some_and(|own| own.id() == stream);
             while !is_spared && self.withdraw(slot, &heaps, &Region::ALL, least_hole) {}
             let has_holes = |heap: &mut Heap| {
@@ -155,7 +157,8 @@ impl ArenaState {
     ) -> Option<Hit> {
         const COARSE: Region = Region::Coarse;
         self.unpark(slot, stream);
-        let (idle, finished) = (&mut self.space(COARSE).idle, stream.timeline().finished());
+        let idle = &mut self.space(COARSE).idle;
+        let finished = stream.timeline().finished();
         let own = stream.heaps().with(slot, |heap| {
             let own = heap.fit(COARSE, finished);
             absorb_neighbours(own, idle, finished);
@@ -181,7 +184,7 @@ impl ArenaState {
         stream: &Stream,
         size: u64,
         regions: &[Region],
-    ) -> Option<(Region, Loan)> {
+    ) -> Option<(Region, LentSpan)> {
         let taken = self.parked.edit_lane(stream.id(), |lane| {
             let recent = lane.iter().enumerate().rev().take(BATCH);
             let roomy =
@@ -216,10 +219,10 @@ impl ArenaState {
         stream: &Stream,
         size: u64,
         regions: &[Region],
-        loans: &[Loan],
+        loans: &[LentSpan],
     ) -> Option<Hit> {
-        let (extra, finished) =
-            (self.borrowers.make_room_in_quotas(size), stream.timeline().finished());
+        let extra = self.borrowers.make_room_in_quotas(size);
+        let finished = stream.timeline().finished();
         let largest_split = self.borrowers.largest_split();
         let (hit, quota) = stream.place(slot, size, extra, regions, |heap| {
             heap.largest_split = largest_split;
@@ -233,7 +236,8 @@ impl ArenaState {
 
     /// Takes all the free memory out of the heap of a capture's stream, once that has ended.
     pub(super) fn strip(&mut self, slot: HeapSlot, heaps: &StreamHeaps) -> Vec<(Region, Span)> {
-        let (mut spans, finished) = (Vec::new(), heaps.timeline().finished());
+        let mut spans = Vec::new();
+        let finished = heaps.timeline().finished();
         let take = |heap: &mut Heap| take_free_blocks(heap, &Region::ALL, 0, finished);
         while let Some(taken) = heaps.with(slot, take).filter(|taken| taken.blocks > 0) {
             spans.extend(taken.parts.into_iter().map(|(region, span, _)| (region, span)));

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::grow::Grown;
 use super::policy::Policy;
 use super::sleep::asleep;
-use super::state::{ArenaState, Core, Mode};
+use super::state::{ArenaInner, ArenaState, Mode};
 use super::{Heap, Hit, Region};
 use crate::base::{Error, Guard, MIB, Result, Shortage};
 use crate::context::{Entered, Progress, StreamId, Ticket};
@@ -19,7 +19,7 @@ use crate::runtime::Stream;
 const FEW_STREAMS: usize = 32;
 
 pub(super) struct Miss<'a> {
-    pub(super) core: &'a Arc<Core>,
+    pub(super) arena: &'a Arc<ArenaInner>,
     pub(super) stream: &'a Stream,
     pub(super) size: u64,
     requested: usize,
@@ -39,9 +39,9 @@ pub(super) struct Miss<'a> {
 }
 
 impl<'a> Miss<'a> {
-    pub(super) fn new(core: &'a Arc<Core>, stream: &'a Stream, bytes: NonZeroUsize) -> Self {
+    pub(super) fn new(arena: &'a Arc<ArenaInner>, stream: &'a Stream, bytes: NonZeroUsize) -> Self {
         Self {
-            core,
+            arena,
             stream,
             size: Allocation::block_size(bytes),
             requested: bytes.get(),
@@ -58,7 +58,7 @@ impl<'a> Miss<'a> {
     /// Tries each source of memory in turn, cheapest first.
     pub(super) fn serve(mut self) -> Result<Hit> {
         // A callback cannot enter, but may have what takes no driver call.
-        let entered = self.core.gpu.enter();
+        let entered = self.arena.gpu.enter();
         if let Some(hit) = self.take_idle(entered.as_ref().ok())? {
             return Ok(hit);
         }
@@ -81,7 +81,7 @@ impl<'a> Miss<'a> {
         }
         state.borrowers.note_miss(self.stream.id());
         // Where a large block goes decides the footprint, so it chooses among all the free memory.
-        if self.core.mode == Mode::Shared && self.size > state.borrowers.largest_split() {
+        if self.arena.mode == Mode::Shared && self.size > state.borrowers.largest_split() {
             for _ in 0..self.heaps_to_visit(&state) {
                 self.withdraw_from_next_heap(&mut state, Policy::USEFUL_HOLE);
             }
@@ -95,7 +95,7 @@ impl<'a> Miss<'a> {
                     state.take_finished_on(stream);
                 }
             }
-            if let Some(hit) = state.lend_tightest(self.core.slot, self.stream, self.size) {
+            if let Some(hit) = state.lend_tightest(self.arena.slot, self.stream, self.size) {
                 return Ok(Some(hit));
             }
         }
@@ -106,7 +106,7 @@ impl<'a> Miss<'a> {
 
     /// Memory that other streams no longer use. It waits for none of them.
     fn take_from_other_streams(&mut self, entered: &Entered) -> Result<Option<Hit>> {
-        if !self.is_under_cap || self.core.mode != Mode::Shared {
+        if !self.is_under_cap || self.arena.mode != Mode::Shared {
             return Ok(None);
         }
         let mut state = self.lock()?;
@@ -142,7 +142,7 @@ impl<'a> Miss<'a> {
         if !self.is_under_cap {
             return Ok(None);
         }
-        if self.core.mode == Mode::Shared {
+        if self.arena.mode == Mode::Shared {
             self.make_way_for_small_blocks(entered)?;
         }
         match self.grow(entered, false)? {
@@ -153,8 +153,8 @@ impl<'a> Miss<'a> {
 
     /// It calls the user's hook.
     fn explain(self, entered: &Entered) -> Error {
-        let gpu = &self.core.gpu;
-        let shortage = self.core.lock().shortage(self.core.mode, self.requested);
+        let gpu = &self.arena.gpu;
+        let shortage = self.arena.lock().shortage(self.arena.mode, self.requested);
         let shortage = Shortage { addresses: self.addresses_lacking, ..shortage };
         match self.refusal {
             Some(refusal) => gpu.explain(entered, refusal, shortage),
@@ -165,29 +165,29 @@ impl<'a> Miss<'a> {
 
     /// The arena's lock, with a heap for the stream.
     pub(super) fn lock(&self) -> Result<Guard<'a, ArenaState>> {
-        let mut state = self.core.lock();
-        if self.core.sleep.is_asleep() {
+        let mut state = self.arena.lock();
+        if self.arena.sleep.is_asleep() {
             return Err(asleep());
         }
         if !state.borrowers.contains(self.stream.id()) {
-            self.core.gate().enter(self.stream.timeline()).ok_or_else(asleep)?;
-            let heap = Heap::new(self.core.clone(), self.stream.timeline());
+            self.arena.gate().enter(self.stream.timeline()).ok_or_else(asleep)?;
+            let heap = Heap::new(self.arena.clone(), self.stream.timeline());
             state.borrowers.insert(self.stream.heaps(), heap);
         }
         Ok(state)
     }
 
     pub(super) fn could_ever_fit(&self, state: &mut ArenaState) -> bool {
-        let fits_beside = |live: u64| self.size.saturating_add(live) <= self.core.policy.limit();
+        let fits_beside = |live: u64| self.size.saturating_add(live) <= self.arena.policy.limit();
         fits_beside(state.borrowers.quotas()) || fits_beside(state.borrowers.settle())
     }
 
     pub(super) fn lend(&self, state: &mut ArenaState) -> Option<Hit> {
-        state.lend(self.core.slot, self.stream, self.size, state.regions_for(self.size))
+        state.lend(self.arena.slot, self.stream, self.size, state.regions_for(self.size))
     }
 
     pub(super) fn place(&self, state: &mut ArenaState, regions: &[Region]) -> Option<Hit> {
-        state.place(self.core.slot, self.stream, self.size, regions, &[])
+        state.place(self.arena.slot, self.stream, self.size, regions, &[])
     }
 
     /// How many streams it is worth asking for memory while that is plentiful.
@@ -205,7 +205,7 @@ impl<'a> Miss<'a> {
         let heaps = state.borrowers.next_with_free_memory()?;
         let stream = heaps.timeline().id();
         let is_own = stream == self.stream.id();
-        if is_own || state.withdraw(self.core.slot, &heaps, &Region::ALL, least_hole) {
+        if is_own || state.withdraw(self.arena.slot, &heaps, &Region::ALL, least_hole) {
             state.borrowers.note_use(stream);
         }
         (!is_own).then_some(stream)

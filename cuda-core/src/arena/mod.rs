@@ -35,17 +35,17 @@ pub(crate) use handle::ArenaHandle;
 pub(crate) use heap::{Heap, Region};
 pub(crate) use heaps::{Block, HeapSlot, HeapTable, Hit, SlotLease, StreamHeaps};
 use pass_through::PassThrough;
-pub(crate) use state::Core;
+pub(crate) use state::ArenaInner;
 
 use crate::base::{Error, ErrorKind, MemoryStats, Result, close};
-use crate::context::Gpu;
+use crate::context::DeviceState;
 use crate::runtime::Device;
 use crate::sleep::{HostBackup, Keep, SleepContents};
 
 /// A fast, tight allocator of device memory. Clones are cheap, and are the same arena.
 ///
 /// Each stream reuses what it has freed at once, with no driver call. A stream that needs more takes
-/// what others have finished with before any is mapped. At the cap, or when the device is full, an
+/// what others no longer use before any is mapped. At the cap, or when the device is full, an
 /// allocation may wait for that.
 ///
 /// Buffers may outlive the arena. Its memory is released when both the arena and its last buffer
@@ -145,7 +145,7 @@ impl Arena {
         self.heaps_for("sleep")?.sleep(contents.into())
     }
 
-    /// Like [`Arena::sleep`], and saves the contents in `backup`, at the speed of the link.
+    /// Like [`Arena::sleep`], and saves the contents in `backup`, at the speed of PCIe.
     pub fn sleep_to(&self, backup: &HostBackup) -> Result<()> {
         self.heaps_for("sleep")?.sleep(Keep::In(backup.store()))
     }
@@ -169,7 +169,7 @@ impl Arena {
         close(self.gpu().driver().clone(), self)
     }
 
-    fn gpu(&self) -> &Gpu {
+    fn gpu(&self) -> &DeviceState {
         match &self.backend {
             Backend::Heaps(arena) => &arena.gpu,
             Backend::PassThrough(resource) => &resource.gpu,

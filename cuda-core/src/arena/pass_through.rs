@@ -7,19 +7,19 @@ use super::cap::{Reserved, SharedCap};
 use super::state::Mode;
 use crate::alloc::plain;
 use crate::base::{MemoryHolder, MemoryStats, Mutex, Rank, Result, Shortage, Usage};
-use crate::context::{Cache, Drops, Entered, Gpu, Label};
+use crate::context::{Cache, DeviceState, Drops, Entered, Label};
 use crate::memory::{Allocation, FreeListener};
 use crate::runtime::Stream;
 
 pub(super) struct PassThrough {
-    pub(super) gpu: Gpu,
+    pub(super) gpu: DeviceState,
     pub(super) cap: Arc<SharedCap>,
     device_memory: usize,
     reserved: Mutex<Reserved>,
 }
 
 impl PassThrough {
-    pub(super) fn new(gpu: &Gpu, cap: Arc<SharedCap>, label: Label) -> Result<Arc<Self>> {
+    pub(super) fn new(gpu: &DeviceState, cap: Arc<SharedCap>, label: Label) -> Result<Arc<Self>> {
         let reserved = Mutex::new(Rank::Arena, Reserved::new(&cap));
         let device_memory = gpu.device().total_memory()?;
         let resource = Arc::new(Self { gpu: gpu.clone(), cap, device_memory, reserved });
@@ -32,7 +32,8 @@ impl PassThrough {
         stream: &Stream,
         bytes: NonZeroUsize,
     ) -> Result<Allocation> {
-        let (gpu, bytes) = (&self.gpu, bytes.get());
+        let gpu = &self.gpu;
+        let bytes = bytes.get();
         let entered = &plain::enter(gpu)?;
         let charge = || {
             let mut reserved = self.reserved.lock();

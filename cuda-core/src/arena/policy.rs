@@ -62,7 +62,8 @@ impl Policy {
 
     /// Cuts addresses into the fewest chunks that are small enough.
     pub(super) fn cut(&self, region: Region, span: Span) -> impl Iterator<Item = Span> + use<> {
-        let (size, end) = (self.chunk(region), span.end);
+        let size = self.chunk(region);
+        let end = span.end;
         (0..length(&span).div_ceil(size))
             .map(move |index| span.start + index * size)
             .map(move |start| start..end.min(start + size))

@@ -4,7 +4,7 @@ use cuda_driver::Mapping;
 
 use super::Region;
 use super::miss::poll_and_mark;
-use super::state::{ArenaState, Core, Mode};
+use super::state::{ArenaInner, ArenaState, Mode};
 use crate::base::{MemoryHolder, Result, RwGuard, slow_path};
 use crate::context::{Cache, Entered, Ticket};
 use crate::fit::{Span, length};
@@ -21,7 +21,8 @@ impl ArenaState {
 
     /// Whether a block might fit, given `room` for new memory, once all that is parked is idle.
     pub(super) fn may_fit_when_finished(&self, size: u64, room: u64, granularity: u64) -> bool {
-        let (mut releasable, mut most_pinned) = (0, 0);
+        let mut releasable = 0;
+        let mut most_pinned = 0;
         for (region, space) in Region::ALL.map(|region| (region, &self.spaces[region as usize])) {
             let parked =
                 self.parked.iter().filter(|(at, _)| *at == region).map(|(_, span)| span.clone());
@@ -50,18 +51,19 @@ impl ArenaState {
     }
 }
 
-/// Idle chunks that have been taken out of an arena's state, for [`Core::unmap`].
+/// Idle chunks that have been taken out of an arena's state, for [`ArenaInner::unmap`].
 #[must_use]
 pub(super) struct Unmapping<'a> {
     chunks: Vec<(Region, Span, Option<Mapping>)>,
     in_flight: RwGuard<'a>,
 }
 
-impl Core {
+impl ArenaInner {
     /// Asks every stream about what it has parked, and makes idle what has finished.
     pub(super) fn poll_parked(&self, entered: &Entered) -> Result<()> {
         loop {
-            let (tickets, mut any_has_finished) = (self.lock().parked.oldest(), false);
+            let tickets = self.lock().parked.oldest();
+            let mut any_has_finished = false;
             for ticket in &tickets {
                 any_has_finished |= poll_and_mark(entered, ticket)?;
             }
@@ -104,7 +106,8 @@ impl Core {
     /// Returns the bytes that it has released. A chunk that cannot be unmapped stays.
     pub(super) fn unmap(&self, _: &Entered, unmapping: Unmapping<'_>) -> Result<u64> {
         let Unmapping { mut chunks, in_flight } = unmapping;
-        let (mut outcome, mut released) = (Ok(()), 0);
+        let mut outcome = Ok(());
+        let mut released = 0;
         for (_, span, mapping) in &mut chunks {
             match mapping.take_if(|_| outcome.is_ok()).map(|mapping| mapping.unmap()) {
                 Some(Ok(())) => released += length(span),
@@ -148,7 +151,7 @@ impl Core {
         self.gpu.report(self.gpu.enter().and_then(|entered| self.trim(&entered)).map(drop));
     }
 
-    /// Like [`Core::trim`], and stops at the first chunk that makes up `bytes`.
+    /// Like [`ArenaInner::trim`], and stops at the first chunk that makes up `bytes`.
     pub(super) fn trim_up_to(&self, entered: &Entered, bytes: u64) -> Result<u64> {
         let _span = slow_path!("trim", holder = self.mode.name());
         let may_trim = |state: &ArenaState| {
@@ -178,7 +181,7 @@ impl Core {
     }
 }
 
-impl Cache for Core {
+impl Cache for ArenaInner {
     fn holding(&self, _: &Entered) -> MemoryHolder {
         MemoryHolder::new(self.mode.name(), self.lock().usage(self.mode))
     }

@@ -24,8 +24,11 @@ enum Prospect {
 impl Miss<'_> {
     /// Moves idle chunks, has others release what they can, and waits, for at most `max_wait`.
     pub(super) fn make_room_or_wait(&mut self, entered: &Entered) -> Result<Option<Hit>> {
-        let (gpu, max_wait) = (&self.core.gpu, self.core.policy.max_wait);
-        let (mut waiting_since, mut has_reclaimed, mut free_looks) = (None, false, 0..4);
+        let gpu = &self.arena.gpu;
+        let max_wait = self.arena.policy.max_wait;
+        let mut waiting_since = None;
+        let mut has_reclaimed = false;
+        let mut free_looks = 0..4;
         loop {
             if let Some(hit) = self.try_everything(entered)? {
                 return Ok(Some(hit));
@@ -59,26 +62,27 @@ impl Miss<'_> {
                 _ if waited >= max_wait => return Ok(None),
                 Prospect::AnotherLook => std::thread::yield_now(),
                 Prospect::Work(tickets) => _ = wait_briefly(entered, &tickets)?,
-                Prospect::OtherThreads => self.core.in_flight.wait_for_holders(max_wait - waited),
+                Prospect::OtherThreads => self.arena.in_flight.wait_for_holders(max_wait - waited),
             }
         }
     }
 
     /// One round of all that can be done without waiting.
     fn try_everything(&mut self, entered: &Entered) -> Result<Option<Hit>> {
-        let (slot, granularity) = (self.core.slot, self.core.policy.granularity);
+        let slot = self.arena.slot;
+        let granularity = self.arena.policy.granularity;
         if !self.could_ever_fit(&mut *self.lock()?) {
             return Ok(None);
         }
         // The stream's own free memory goes last, since it can use that without waiting.
-        let is_shared = self.core.mode == Mode::Shared;
+        let is_shared = self.arena.mode == Mode::Shared;
         for except in [Some(self.stream), None] {
             if is_shared {
                 let least_hole = self.size.min(granularity);
                 // Holes that are too small to be asked for otherwise are a last resort.
                 let least_hole = except.map_or(least_hole, |_| least_hole.max(Policy::USEFUL_HOLE));
                 self.lock()?.withdraw_all(slot, least_hole, except);
-                self.core.poll_parked(entered)?;
+                self.arena.poll_parked(entered)?;
             }
             loop {
                 if let Some(hit) = self.lend(&mut *self.lock()?) {
@@ -100,19 +104,19 @@ impl Miss<'_> {
     /// Makes room under a cap that other arenas share, and says whether there is any more.
     fn take_from_siblings(&self, entered: &Entered, patience: Duration) -> Result<bool> {
         let could_help = !self.device_is_short && self.could_ever_fit(&mut *self.lock()?);
-        Ok(could_help && self.core.take_from_siblings(entered, self.size, patience)?)
+        Ok(could_help && self.arena.take_from_siblings(entered, self.size, patience)?)
     }
 
     fn prospect(&self, entered: &Entered) -> Result<Prospect> {
         let room = self.device_room(entered, u64::MAX)?;
         let mut state = self.lock()?;
-        if self.core.mode != Mode::Shared || !self.could_ever_fit(&mut state) {
+        if self.arena.mode != Mode::Shared || !self.could_ever_fit(&mut state) {
             return Ok(Prospect::Nothing);
         }
-        let is_changing = self.core.in_flight.is_held_by_another_thread();
-        state.withdraw_all(self.core.slot, self.size.min(self.core.policy.granularity), None);
+        let is_changing = self.arena.in_flight.is_held_by_another_thread();
+        state.withdraw_all(self.arena.slot, self.size.min(self.arena.policy.granularity), None);
         let room = room.min(state.reserved.room() as u64);
-        let may_fit = state.may_fit_when_finished(self.size, room, self.core.policy.granularity);
+        let may_fit = state.may_fit_when_finished(self.size, room, self.arena.policy.granularity);
         if may_fit && state.gains() != self.gains_seen {
             return Ok(Prospect::AnotherLook);
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use cuda_driver::Mapping;
 
 use super::Region;
-use super::state::{ArenaState, Core, Mode};
+use super::state::{ArenaInner, ArenaState, Mode};
 use crate::base::{Error, ErrorKind, Result};
 use crate::context::Entered;
 use crate::fit::{Span, length};
@@ -73,7 +73,7 @@ impl ArenaState {
 /// A hole between live blocks is skipped from this size on. A smaller one costs less to copy.
 const WORTH_SKIPPING: u64 = 256 << 10;
 
-impl Core {
+impl ArenaInner {
     pub(super) fn sleep(&self, keep: Keep<'_>) -> Result<()> {
         self.sleep.sleep(self, keep)
     }
@@ -124,7 +124,7 @@ impl Core {
     }
 }
 
-impl SleepingMemory for Core {
+impl SleepingMemory for ArenaInner {
     fn name(&self) -> &'static str {
         self.mode.name()
     }
@@ -147,7 +147,8 @@ impl SleepingMemory for Core {
         }
         let _mappings = self.mappings.shared();
         let mut state = self.lock();
-        let (in_use, mappings) = (state.spans_in_use(), state.take_mappings());
+        let in_use = state.spans_in_use();
+        let mappings = state.take_mappings();
         drop(state);
         let saved =
             Backup::save(entered, &self.staging, keep, &in_use, mappings.iter().map(|(_, it)| it));
@@ -158,7 +159,8 @@ impl SleepingMemory for Core {
     fn unmap(&self, _: &Entered, keep: Keep<'_>) -> Result<()> {
         let _mappings = self.mappings.shared();
         let mut mappings = self.lock().take_mappings();
-        let (mut outcome, mut released) = (Ok(()), 0);
+        let mut outcome = Ok(());
+        let mut released = 0;
         while outcome.is_ok()
             && let Some((region, mapping)) = mappings.pop()
         {

@@ -14,7 +14,7 @@ use crate::fit::{Chunks, Fit, Span};
 
 #[derive(Debug, Default)]
 pub(super) struct Space {
-    /// Mapped, and finished with.
+    /// Mapped, and no longer in use.
     pub(super) idle: Fit,
     /// `None` while the arena sleeps.
     pub(super) chunks: Chunks<Option<Mapping>>,

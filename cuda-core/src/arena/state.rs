@@ -12,8 +12,8 @@ use super::{HeapSlot, Region, SlotLease};
 use crate::backing::{Addresses, Grant, MappedRun, Staging};
 use crate::base::{FairRwLock, Guard, MemoryStats, Mutex, Rank, Result, Shortage, Usage};
 use crate::context::{
-    Drops, Entered, Gpu, Guarded, Label, LedgerEntry, Pending, StreamId, Teardown, Ticket,
-    first_pending,
+    DeferredDrop, DeviceState, Drops, Entered, Label, LedgerEntry, Pending, StreamId, Teardown,
+    Ticket, first_pending,
 };
 use crate::fit::{Span, length};
 use crate::sleep::SleepState;
@@ -40,9 +40,9 @@ impl Mode {
 }
 
 /// It lives as long as the arena's handles, or any heap.
-pub(crate) struct Core {
+pub(crate) struct ArenaInner {
     pub(super) slot: HeapSlot,
-    pub(super) gpu: Gpu,
+    pub(super) gpu: DeviceState,
     pub(super) staging: Arc<Staging>,
     pub(super) policy: Policy,
     pub(super) mode: Mode,
@@ -55,7 +55,7 @@ pub(crate) struct Core {
     /// Held while a region's addresses are extended. Two threads would not get them in one piece.
     pub(super) reserving: [FairRwLock; 2],
     /// Never held while memory is mapped or unmapped, or while a stream is asked or waited for.
-    state: Guarded<Mutex<ArenaState>>,
+    state: DeferredDrop<Mutex<ArenaState>>,
 }
 
 pub(super) struct ArenaState {
@@ -75,14 +75,14 @@ pub(super) struct ArenaState {
     pub(super) graphs: usize,
     pub(super) kept_by_graphs: usize,
     ledger: LedgerEntry,
-    gpu: Gpu,
+    gpu: DeviceState,
     _slot: SlotLease,
 }
 
-impl Core {
+impl ArenaInner {
     pub(super) fn new(
         staging: &Arc<Staging>,
-        gpu: &Gpu,
+        gpu: &DeviceState,
         policy: Policy,
         mode: Mode,
         label: Label,
@@ -103,8 +103,9 @@ impl Core {
             gpu: gpu.clone(),
             _slot: lease,
         };
-        let (state, staging) = (gpu.guard(Mutex::new(Rank::Arena, state)), staging.clone());
-        let core = Arc::new(Self {
+        let state = gpu.deferred_drop(Mutex::new(Rank::Arena, state));
+        let staging = staging.clone();
+        let arena = Arc::new(Self {
             slot,
             gpu: gpu.clone(),
             staging,
@@ -116,9 +117,9 @@ impl Core {
             reserving: Default::default(),
             state,
         });
-        core.policy.cap.join(&core);
-        gpu.add_cache(&core, label);
-        core
+        arena.policy.cap.join(&arena);
+        gpu.add_cache(&arena, label);
+        arena
     }
 
     #[inline]

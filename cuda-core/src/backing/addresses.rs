@@ -50,7 +50,8 @@ impl Addresses {
         context: &Context,
         bytes: usize,
     ) -> cuda_driver::Result<Option<Self>> {
-        let (mut extended, end) = (self.clone(), self.0.last().map(|last| last.end()));
+        let mut extended = self.clone();
+        let end = self.0.last().map(|last| last.end());
         let added = extended.add(Reservation::reserve(context, bytes, 0, end)?);
         Ok((Some(DevicePtr::from_raw(added.start)) == end).then_some(extended))
     }
@@ -74,7 +75,8 @@ impl Addresses {
         memories: impl IntoIterator<Item = cuda_driver::Result<Arc<PhysicalMemory>>>,
         grants: &[Grant],
     ) -> Result<MappedRun> {
-        let (mut run, mut address) = (MappedRun::default(), start.as_raw());
+        let mut run = MappedRun::default();
+        let mut address = start.as_raw();
         for memory in memories {
             let reservation = self.0.get(self.first_past(address));
             let reservation = reservation.filter(|it| it.address().as_raw() <= address);
@@ -127,7 +129,8 @@ impl MappedRun {
         prepare: impl FnOnce(&Self) -> Result<()>,
     ) -> Result<(), ReplaceError> {
         let after = Self(self.0.split_off(first + memories.len()));
-        let (start, old) = (self.0[first].address(), &self.0[first..]);
+        let start = self.0[first].address();
+        let old = &self.0[first..];
         let old = Vec::from_iter(old.iter().map(|mapping| mapping.physical().clone()));
         let map = |memories: &[_]| addresses.map(start, memories.iter().cloned().map(Ok), grants);
         let outcome = self.truncate(first).map_err(ReplaceError::Unchanged).and_then(|()| {

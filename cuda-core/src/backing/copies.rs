@@ -84,7 +84,7 @@ impl Staging {
         }
     }
 
-    /// Queues the copies. The sources are finished with when this returns.
+    /// Queues the copies. The sources are no longer in use when this returns.
     ///
     /// # Safety
     /// `queue` is not capturing, and may write each upload's bytes at its target.
@@ -96,7 +96,8 @@ impl Staging {
         (threads, lead): (Threads<'_>, Lead),
     ) -> Result<()> {
         let total = uploads.iter().map(|upload| upload.source.len()).sum();
-        let (pace, stores) = (threads.pace(total), Stores::for_upload(total));
+        let pace = threads.pace(total);
+        let stores = Stores::for_upload(total);
         let starts = uploads.iter().flat_map(|upload| {
             (0..upload.source.len()).step_by(pace.piece).map(move |offset| (*upload, offset))
         });
@@ -170,19 +171,20 @@ impl Staging {
         in_progress: impl Sized,
     ) -> Result<()> {
         let total = downloads.iter().map(|download| download.target.len()).sum();
-        let (pace, stores) = (threads.pace(total).for_download(), Stores::for_download(total));
+        let pace = threads.pace(total).for_download();
+        let stores = Stores::for_download(total);
         let pieces = downloads.iter_mut().flat_map(|Download { from, target }| {
             let starts = (0..).step_by(pace.piece).map(|offset| from.byte_add(offset));
             starts.zip(target.chunks_mut(pace.piece))
         });
-        let (unload, last) =
-            (|arrival| unload(entered, arrival, stores), Mutex::new(Rank::Transfer, None));
+        let unload = |arrival| unload(entered, arrival, stores);
+        let last = Mutex::new(Rank::Transfer, None);
         let receive = |pieces: &mut dyn Iterator<Item = (DevicePtr, _)>| {
             let mut previous = None;
             for (from, piece) in pieces {
                 // SAFETY: passed on to the caller.
                 if let Some(arrival) = unsafe { self.request(entered, queue, from, piece)? } {
-                    // The link fills this chunk while the thread empties the one before.
+                    // The GPU fills this chunk while the thread empties the one before.
                     previous.replace(arrival).map_or(Ok(()), unload)?;
                 }
             }

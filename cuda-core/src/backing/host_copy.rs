@@ -87,7 +87,8 @@ pub(crate) fn with_room_for<T>(len: usize) -> Result<Vec<T>> {
 #[cfg(target_os = "linux")]
 fn prefer_huge_pages<T>(memory: &mut [MaybeUninit<T>]) {
     const HUGE_PAGE: usize = 2 * MIB;
-    let (start, bytes) = (memory.as_mut_ptr().cast::<u8>(), size_of_val(memory));
+    let start = memory.as_mut_ptr().cast::<u8>();
+    let bytes = size_of_val(memory);
     let skipped = start.align_offset(HUGE_PAGE);
     let whole = bytes.saturating_sub(skipped) / HUGE_PAGE * HUGE_PAGE;
     if whole > 0 {

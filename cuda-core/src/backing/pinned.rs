@@ -12,7 +12,8 @@ use crate::base::{
     slow_path,
 };
 use crate::context::{
-    Cache, Drops, Entered, Gpu, Guarded, Pending, StreamId, Teardown, Ticket, first_pending,
+    Cache, DeferredDrop, DeviceState, Drops, Entered, Pending, StreamId, Teardown, Ticket,
+    first_pending,
 };
 use crate::fit::{ALIGNMENT, Fit, NodeId, Slab};
 
@@ -20,15 +21,15 @@ use crate::fit::{ALIGNMENT, Fit, NodeId, Slab};
 pub(super) const SLAB: usize = 2 * MIB;
 
 pub(crate) struct PinnedSlabs {
-    books: Guarded<Mutex<Books>>,
+    books: DeferredDrop<Mutex<SlabBooks>>,
     /// Shared by the threads that are pinning or releasing. It is taken and let go under that lock.
     pub(super) in_flight: FairRwLock,
     pub(crate) name: &'static str,
     pub(crate) cap: usize,
-    gpu: Gpu,
+    gpu: DeviceState,
 }
 
-struct Books {
+struct SlabBooks {
     /// A copy cannot span two of the driver's allocations, so slabs never merge.
     fit: Fit,
     slabs: Vec<(Slab, PinnedMemory)>,
@@ -40,7 +41,7 @@ struct Books {
     taken: usize,
     /// The slabs, with those that are being pinned or released outside the lock.
     cap: Cap,
-    gpu: Gpu,
+    gpu: DeviceState,
 }
 
 /// What stands between a request and its memory.
@@ -56,7 +57,7 @@ pub(super) enum Obstacle {
     LiveBuffers,
 }
 
-impl Books {
+impl SlabBooks {
     fn free(fit: &mut Fit, node: NodeId) -> usize {
         let (_, bytes) = fit.extent(node);
         fit.free(node, Epoch::START, Epoch::START);
@@ -75,7 +76,9 @@ impl Books {
     fn take_idle_slabs(&mut self) -> Vec<PinnedMemory> {
         let idle =
             Vec::from_iter(self.slabs.extract_if(.., |(slab, _)| self.fit.is_slab_free(*slab)));
-        idle.iter().for_each(|&(slab, _)| self.fit.remove_slab(slab));
+        for &(slab, _) in &idle {
+            self.fit.remove_slab(slab);
+        }
         idle.into_iter().map(|(_, memory)| memory).collect()
     }
 }
@@ -84,8 +87,8 @@ impl PinnedSlabs {
     /// Every lease is a multiple of this, and aligned to it.
     pub(crate) const GRAIN: usize = ALIGNMENT as usize;
 
-    pub(crate) fn new(gpu: &Gpu, name: &'static str, cap: usize) -> Arc<Self> {
-        let books = Books {
+    pub(crate) fn new(gpu: &DeviceState, name: &'static str, cap: usize) -> Arc<Self> {
+        let books = SlabBooks {
             fit: Fit::default(),
             slabs: Vec::new(),
             leased: FxHashMap::default(),
@@ -95,18 +98,18 @@ impl PinnedSlabs {
             cap: Cap::new(Some(cap)),
             gpu: gpu.clone(),
         };
-        let books = gpu.guard(Mutex::new(Rank::PinnedSlabs, books));
+        let books = gpu.deferred_drop(Mutex::new(Rank::PinnedSlabs, books));
         let slabs =
             Arc::new(Self { books, in_flight: FairRwLock::default(), name, cap, gpu: gpu.clone() });
         gpu.add_cache(&slabs, None);
         slabs
     }
 
-    pub(crate) fn gpu(&self) -> &Gpu {
+    pub(crate) fn gpu(&self) -> &DeviceState {
         &self.gpu
     }
 
-    fn lease(self: &Arc<Self>, books: &mut Books, bytes: usize) -> Option<Lease> {
+    fn lease(self: &Arc<Self>, books: &mut SlabBooks, bytes: usize) -> Option<Lease> {
         let gap = books.fit.best_gap(bytes as u64)?;
         let placed = books.fit.allocate_in(&gap, bytes as u64);
         books.leased.insert(placed.address, placed.node);
@@ -237,9 +240,10 @@ impl PinnedSlabs {
         let mut books = self.books.lock();
         let node = books.leased.remove(&address).expect("a lease ends once");
         match work {
-            None => books.taken -= Books::free(&mut books.fit, node),
+            None => books.taken -= SlabBooks::free(&mut books.fit, node),
             Some(work) => {
-                let (stream, (_, bytes)) = (work.stream(), books.fit.extent(node));
+                let stream = work.stream();
+                let (_, bytes) = books.fit.extent(node);
                 *books.pending_bytes.entry(stream).or_default() += bytes as usize;
                 books.pending.push(work, (stream, node));
             }
@@ -257,22 +261,23 @@ impl Cache for PinnedSlabs {
     }
 }
 
-impl Books {
+impl SlabBooks {
     fn usage(&self) -> Usage {
         let awaiting_free = self.pending_bytes.values().sum();
-        let (live, cached) = (self.taken - awaiting_free, self.fit.bytes() as usize - self.taken);
+        let live = self.taken - awaiting_free;
+        let cached = self.fit.bytes() as usize - self.taken;
         Usage { live, awaiting_free, cached, cap: self.cap.limit() }
     }
 }
 
-impl Teardown for Mutex<Books> {
+impl Teardown for Mutex<SlabBooks> {
     fn pending_work(&self, entered: &Entered) -> Option<Ticket> {
         let tickets = self.lock().pending.newest();
         first_pending(entered, tickets)
     }
 }
 
-impl Drop for Books {
+impl Drop for SlabBooks {
     fn drop(&mut self) {
         let outcome = self.gpu.enter().and_then(|entered| {
             let mut outcome = Ok(());

@@ -12,7 +12,7 @@ use super::frozen::FrozenSpans;
 use super::kept::KeptBytes;
 use super::{Lease, MappedRun, PinnedSlabs};
 use crate::base::{ErrorKind, MIB, Result};
-use crate::context::{Entered, Gpu, Progress, Queue};
+use crate::context::{DeviceState, Entered, Progress, Queue};
 
 const CAP: usize = 64 * MIB;
 
@@ -38,7 +38,7 @@ pub(crate) enum Lead {
 }
 
 impl Staging {
-    pub(crate) fn new(gpu: &Gpu) -> Self {
+    pub(crate) fn new(gpu: &DeviceState) -> Self {
         let chunks = PinnedSlabs::new(gpu, "the staging chunks", CAP);
         let kept = PinnedSlabs::new(gpu, "flags, and the slices that graphs upload", CAP);
         Self { chunks, kept, frozen: FrozenSpans::new(gpu.driver()), zeroing: OnceLock::new() }
@@ -48,7 +48,7 @@ impl Staging {
         &self.frozen
     }
 
-    pub(crate) fn gpu(&self) -> &Gpu {
+    pub(crate) fn gpu(&self) -> &DeviceState {
         self.chunks.gpu()
     }
 
@@ -92,7 +92,8 @@ impl Staging {
         bytes: usize,
         lead: Lead,
     ) -> Result<Option<Lease>> {
-        let (slabs, bytes) = (&self.chunks, bytes.next_multiple_of(PinnedSlabs::GRAIN));
+        let slabs = &self.chunks;
+        let bytes = bytes.next_multiple_of(PinnedSlabs::GRAIN);
         let most_pending = if lead == Lead::Urgent { CAP } else { CAP / 2 };
         loop {
             let pending = slabs.pending_on(queue.timeline().id());

@@ -1,4 +1,4 @@
-//! Sharing a transfer's host work among threads. One core copies far more slowly than the link does.
+//! Sharing a transfer's host work among threads. One core copies far more slowly than PCIe does.
 
 use std::num::NonZeroUsize;
 use std::thread;
@@ -53,7 +53,7 @@ impl<'a> Threads<'a> {
             (Self::Pool(_), wanted) => wanted,
             (_, wanted) => wanted.min(cores()),
         };
-        // The link carries one piece while the thread copies its next.
+        // PCIe carries one piece while the thread copies its next.
         let piece = (bytes / threads / 2).next_power_of_two().clamp(SMALLEST_PIECE, LARGEST_PIECE);
         Pace { source: self, threads, piece }
     }
@@ -92,7 +92,9 @@ impl Pace<'_> {
         };
         match self.source {
             Threads::Pool(pool) => pool.in_place_scope(|scope| {
-                (1..self.threads).for_each(|_| scope.spawn(|_| take_part()));
+                for _ in 1..self.threads {
+                    scope.spawn(|_| take_part());
+                }
                 take_part();
             }),
             Threads::Scoped | Threads::Readers => thread::scope(|scope| {

@@ -79,7 +79,8 @@ impl<S: Conflicts> Claims<S> {
     #[inline]
     fn push(&mut self, claim: S::Claim) -> usize {
         self.last_number += 1;
-        let (number, thread) = (self.last_number, ThreadKey::current());
+        let number = self.last_number;
+        let thread = ThreadKey::current();
         self.all.push(NumberedClaim { claim, number, thread, is_granted: false });
         self.all.len() - 1
     }
@@ -213,7 +214,8 @@ impl<S: Conflicts> FairLock<S> {
         debug_assert!(!holds_lock(), "a thread would park under a lock");
         let _rank = self.rank.acquire();
         let claims = sync::lock(&self.claims);
-        let (last, thread) = (claims.last_number, ThreadKey::current());
+        let last = claims.last_number;
+        let thread = ThreadKey::current();
         let are_released =
             |claims: &Claims<S>| claims.granted().all(|it| it.number > last || it.thread == thread);
         drop(self.wait_until(claims, patience, &are_released));
@@ -333,11 +335,13 @@ mod tests {
 
     #[test]
     fn waiters_park_and_are_served_in_the_order_that_they_came() {
-        let (lock, served) = (FairRwLock::default(), Mutex::new(Vec::new()));
+        let lock = FairRwLock::default();
+        let served = Mutex::new(Vec::new());
         let first = lock.shared();
         thread::scope(|scope| {
             for place in 0..6 {
-                let (lock, served) = (&lock, &served);
+                let lock = &lock;
+                let served = &served;
                 scope.spawn(move || {
                     let _guard = if place % 2 == 0 { lock.exclusive() } else { lock.shared() };
                     served.lock().unwrap().push(place);

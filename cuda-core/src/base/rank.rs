@@ -35,7 +35,7 @@ pub(crate) enum Rank {
     /// An allocation's readers and writer.
     Tracker,
     /// The order between graph replays and other uses.
-    Board,
+    ReplayLock,
     /// A flag's queued waits and signals.
     Flag,
     /// The only rank that nests: a budget, then its parent.
@@ -134,7 +134,8 @@ mod tests {
 
     #[test]
     fn locks_in_order_may_be_released_in_any() {
-        let (outer, inner) = (Rank::Arena.acquire(), Rank::Heaps.acquire());
+        let outer = Rank::Arena.acquire();
+        let inner = Rank::Heaps.acquire();
         drop(outer);
         assert!(holds_lock());
         drop(inner);

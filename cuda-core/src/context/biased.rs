@@ -1,7 +1,7 @@
 //! A spin lock that costs its usual thread no locked instruction.
 //!
 //! A thread that takes the lock many times in a row is given its *bias*. From then on it locks by
-//! noting the lock in its own [`Record`], and checking that it still has the bias. Any other thread
+//! noting the lock in its own [`ThreadRecord`], and checking that it still has the bias. Any other thread
 //! takes the spin lock, clears the bias, and waits for that note to go. Each side stores and then
 //! loads, so a barrier must come between: the rare side pays for both, with `membarrier`. Where the
 //! system has no such call, or once it has failed, no bias is given.
@@ -10,7 +10,7 @@
 //!
 //! | Field | Written by |
 //! |---|---|
-//! | `Record::inside` | The record's thread |
+//! | `ThreadRecord::inside` | The record's thread |
 //! | `bias`, `streak` | The holder of the spin lock |
 //! | `value` | The holder of a guard |
 #![allow(unsafe_code)]
@@ -31,7 +31,7 @@ const STREAKS: (u32, u32) = if cfg!(all(test, loom)) { (1, 1) } else { (128, 1 <
 
 /// For short sections that never block.
 pub(crate) struct BiasedLock<T> {
-    bias: AtomicPtr<Record>,
+    bias: AtomicPtr<ThreadRecord>,
     locked: AtomicBool,
     rank: Rank,
     streak: UnsafeCell<Streak>,
@@ -54,20 +54,20 @@ struct Streak {
 /// Never freed, since any lock may still name it. When its thread ends it passes to another.
 #[derive(Default)]
 #[repr(align(128))]
-struct Record {
+struct ThreadRecord {
     /// The address of the lock that the thread holds by its bias, or zero.
     inside: AtomicUsize,
 }
 
 per_thread! {
-    static RECORD: Cell<Option<&'static Record>> = Cell::new(None);
+    static RECORD: Cell<Option<&'static ThreadRecord>> = Cell::new(None);
 }
 
 /// It has a pointer and no reference, so the lock may be freed as soon as it is released.
 pub(crate) struct BiasedGuard<'a, T> {
     lock: NonNull<BiasedLock<T>>,
     /// `None` if the spin lock is held.
-    record: Option<&'static Record>,
+    record: Option<&'static ThreadRecord>,
     _rank: Option<HeldRank>,
     _borrow: PhantomData<&'a mut T>,
 }
@@ -109,7 +109,7 @@ impl<T> BiasedLock<T> {
     }
 
     #[inline(always)]
-    fn enter_by_bias(&self, record: &Record) -> bool {
+    fn enter_by_bias(&self, record: &ThreadRecord) -> bool {
         if record.inside.load(Relaxed) != 0 {
             return false;
         }
@@ -200,11 +200,11 @@ mod system {
     use std::sync::atomic::{AtomicBool, Ordering, compiler_fence};
     use std::sync::{Mutex, PoisonError};
 
-    use super::{RECORD, Record, Relaxed};
+    use super::{RECORD, Relaxed, ThreadRecord};
 
     static HAS_BARRIER: AtomicBool = AtomicBool::new(false);
     /// The records of threads that have ended. It has no rank, as nothing else is locked under it.
-    static UNUSED: Mutex<Vec<&'static Record>> = Mutex::new(Vec::new());
+    static UNUSED: Mutex<Vec<&'static ThreadRecord>> = Mutex::new(Vec::new());
 
     /// Registers for the barrier. That can take milliseconds, so it is not left to the first bias.
     pub(in crate::context) fn prepare() {
@@ -241,9 +241,9 @@ mod system {
     }
 
     /// Hands the thread's record on when the thread ends.
-    struct Lease;
+    struct RecordReturn;
 
-    impl Drop for Lease {
+    impl Drop for RecordReturn {
         fn drop(&mut self) {
             let idle = RECORD.take().filter(|record| record.inside.load(Relaxed) == 0);
             UNUSED.lock().unwrap_or_else(PoisonError::into_inner).extend(idle);
@@ -251,8 +251,8 @@ mod system {
     }
 
     #[cold]
-    pub(super) fn take_record() -> Option<&'static Record> {
-        thread_local!(static LEASE: Lease = const { Lease });
+    pub(super) fn take_record() -> Option<&'static ThreadRecord> {
+        thread_local!(static LEASE: RecordReturn = const { RecordReturn });
         if !has_barrier() || LEASE.try_with(|_| ()).is_err() {
             return None;
         }
@@ -267,7 +267,7 @@ mod system {
 mod system {
     use loom::sync::atomic::{Ordering, fence};
 
-    use super::{RECORD, Record};
+    use super::{RECORD, ThreadRecord};
 
     pub(in crate::context) fn prepare() {}
 
@@ -281,7 +281,7 @@ mod system {
 
     pub(super) use light_barrier as heavy_barrier;
 
-    pub(super) fn take_record() -> Option<&'static Record> {
+    pub(super) fn take_record() -> Option<&'static ThreadRecord> {
         let record = &*Box::leak(Box::default());
         RECORD.with(|ours| ours.set(Some(record)));
         Some(record)

@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 
 use cuda_driver::GraphMemoryCounter;
 
-use super::{Entered, Gpu, Ticket};
+use super::{DeviceState, Entered, Ticket};
 use crate::base::{MIB, MemoryHolder, Mutex, Rank, Result, Usage, slow_path};
 
 /// The driver takes memory in steps, and keeps some for itself.
@@ -78,7 +78,7 @@ impl Caches {
     }
 }
 
-impl Gpu {
+impl DeviceState {
     pub(crate) fn add_cache(&self, cache: &Arc<impl Cache + 'static>, label: Label) {
         let listed = (Arc::downgrade(cache) as _, label);
         push_pruned(&mut self.caches().0.lock(), listed, |(cache, _)| cache.strong_count() > 0);
@@ -86,7 +86,8 @@ impl Gpu {
 
     /// Lists `holder` for as long as the result exists.
     pub(crate) fn open_account(&self, holder: MemoryHolder) -> Arc<Account> {
-        let (label, bytes) = (holder.label.clone(), holder.bytes().into());
+        let label = holder.label.clone();
+        let bytes = holder.bytes().into();
         let account = Arc::new(Account { holder, bytes });
         self.add_cache(&account, label);
         account
@@ -122,7 +123,8 @@ impl Gpu {
         for cache in caches {
             // A cache that fails here is only one that has nothing to give.
             if is_short && cache.release_idle(entered).is_ok_and(|bytes| bytes > 0) {
-                (any_is_freed, is_short) = (true, lacks());
+                any_is_freed = true;
+                is_short = lacks();
             }
         }
         any_is_freed

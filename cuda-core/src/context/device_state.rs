@@ -1,6 +1,6 @@
 //! The state of an open device, apart from its default resource.
 //!
-//! Resources hold a `Gpu` rather than a `Device`, since the device owns one of them.
+//! Resources hold a `DeviceState` rather than a `Device`, since the device owns one of them.
 
 use std::fmt;
 use std::sync::atomic::Ordering::Relaxed;
@@ -13,16 +13,16 @@ use super::diagnosis::Observers;
 use super::ledger::Ledger;
 use super::leftovers::Leftovers;
 use super::splits::Splits;
-use super::{DriverState, Entered, Guarded, HostLink, Teardown, Timeline};
+use super::{DeferredDrop, DriverState, Entered, HostLink, Teardown, Timeline};
 use crate::base::{FairRwLock, Mutex, Rank, Result, report_drop_error};
 
 /// The first driver that can mark a whole context's work with an event.
 const MARKS_CONTEXTS: Version = Version::new(12, 5);
 
 #[derive(Clone)]
-pub(crate) struct Gpu(Arc<GpuState>);
+pub(crate) struct DeviceState(Arc<DeviceStateInner>);
 
-struct GpuState {
+struct DeviceStateInner {
     driver: Driver,
     shared: Arc<DriverState>,
     timelines: Mutex<Vec<Weak<Timeline>>>,
@@ -34,16 +34,16 @@ struct GpuState {
     /// Taking a grant away is exclusive.
     grants: FairRwLock,
     splits: Splits,
-    handles: Guarded<Handles>,
+    handles: DeferredDrop<DeviceHandles>,
 }
 
 /// In the order in which they end.
-struct Handles {
+struct DeviceHandles {
     leftovers: Leftovers,
     context: LastUse,
 }
 
-impl Teardown for Handles {}
+impl Teardown for DeviceHandles {}
 
 struct LastUse(Context);
 
@@ -56,19 +56,20 @@ impl Drop for LastUse {
 
 /// Finds a device's state again, for as long as a resource holds it.
 #[derive(Debug)]
-pub(crate) struct WeakGpu(Weak<GpuState>);
+pub(crate) struct WeakDeviceState(Weak<DeviceStateInner>);
 
-impl WeakGpu {
-    pub(crate) fn upgrade(&self) -> Option<Gpu> {
-        self.0.upgrade().map(Gpu)
+impl WeakDeviceState {
+    pub(crate) fn upgrade(&self) -> Option<DeviceState> {
+        self.0.upgrade().map(DeviceState)
     }
 }
 
-impl Gpu {
+impl DeviceState {
     pub(crate) fn new(context: Context, host_link: HostLink, shared: &Arc<DriverState>) -> Self {
         let driver = context.driver().clone();
-        let handles = Handles { leftovers: Leftovers::new(shared), context: LastUse(context) };
-        Self(Arc::new(GpuState {
+        let handles =
+            DeviceHandles { leftovers: Leftovers::new(shared), context: LastUse(context) };
+        Self(Arc::new(DeviceStateInner {
             driver,
             shared: shared.clone(),
             timelines: Mutex::new(Rank::Streams, Vec::new()),
@@ -78,20 +79,20 @@ impl Gpu {
             observers: Observers::default(),
             grants: FairRwLock::default(),
             splits: Splits::new(),
-            handles: Guarded::new(shared, handles),
+            handles: DeferredDrop::new(shared, handles),
         }))
     }
 
-    pub(crate) fn downgrade(&self) -> WeakGpu {
-        WeakGpu(Arc::downgrade(&self.0))
+    pub(crate) fn downgrade(&self) -> WeakDeviceState {
+        WeakDeviceState(Arc::downgrade(&self.0))
     }
 
     /// Wraps a value that holds the driver's handles, so that it may be dropped anywhere.
-    pub(crate) fn guard<T: Teardown>(&self, value: T) -> Guarded<T> {
-        Guarded::new(self.shared(), value)
+    pub(crate) fn deferred_drop<T: Teardown>(&self, value: T) -> DeferredDrop<T> {
+        DeferredDrop::new(self.shared(), value)
     }
 
-    /// For [`Gpu::context`], and for users of the layers below.
+    /// For [`DeviceState::context`], and for users of the layers below.
     #[inline]
     pub(crate) fn raw_context(&self) -> &Context {
         &self.0.handles.context.0
@@ -187,7 +188,9 @@ impl Gpu {
                 return Ok(false);
             }
         }
-        timelines.into_iter().zip(epochs).for_each(|(timeline, epoch)| timeline.reach(epoch));
+        for (timeline, epoch) in timelines.into_iter().zip(epochs) {
+            timeline.reach(epoch);
+        }
         self.shared().run_deferred();
         self.leftovers().sweep(entered);
         Ok(true)
@@ -206,7 +209,7 @@ impl Gpu {
         self.0.timelines.lock().iter().filter_map(Weak::upgrade).collect()
     }
 
-    /// Like [`Gpu::synchronize`], and makes the driver process the frees of every pool.
+    /// Like [`DeviceState::synchronize`], and makes the driver process the frees of every pool.
     pub(crate) fn drain(&self, entered: &Entered) -> Result<bool> {
         Ok(self.synchronize(entered)?
             && (self.driver().version() < MARKS_CONTEXTS || self.drain_context(entered, &[])?))
@@ -228,14 +231,14 @@ fn any_is_captured_by_owner(timelines: &[Arc<Timeline>]) -> Result<bool> {
     timelines.iter().try_fold(false, |any, timeline| Ok(any || timeline.is_captured_by_owner()?))
 }
 
-impl PartialEq for Gpu {
+impl PartialEq for DeviceState {
     #[inline]
     fn eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }
 }
 
-impl fmt::Debug for Gpu {
+impl fmt::Debug for DeviceState {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Gpu({})", self.device().id().ordinal())
     }

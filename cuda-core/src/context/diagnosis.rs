@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use cuda_driver::{Context, Location};
 
-use super::{Entered, Gpu};
+use super::{DeviceState, Entered};
 use crate::base::{
     Error, Evidence, Mutex, OutOfMemory, Rank, Refuser, Result, Shortage, call_hook,
 };
@@ -63,7 +63,7 @@ impl Observers {
     }
 }
 
-impl Gpu {
+impl DeviceState {
     /// The error for a request that the resource's own cap rules out.
     #[cold]
     pub(crate) fn over_cap(&self, entered: &Entered, shortage: Shortage) -> Error {
@@ -100,7 +100,7 @@ impl Gpu {
         self.explain_as(entered, error.into(), shortage, Refuser::Device)
     }
 
-    /// Like [`Gpu::explain`], for memory that the host backs.
+    /// Like [`DeviceState::explain`], for memory that the host backs.
     #[cold]
     pub(crate) fn explain_on_host(
         &self,

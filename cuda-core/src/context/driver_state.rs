@@ -7,14 +7,14 @@ use cuda_driver::Driver;
 
 use super::drop_queue::DropQueues;
 use super::host::HostClaims;
-use crate::memory::Board;
+use crate::memory::ReplayLock;
 
 pub(crate) struct DriverState {
     driver: Driver,
     /// Whether a pool has been made on any of them.
     pub(super) has_pools: AtomicBool,
     /// A graph may hold another device's memory, so one serves them all.
-    pub(crate) replay_lock: Board,
+    pub(crate) replay_lock: ReplayLock,
     pub(super) host_claims: HostClaims,
     pub(super) drops: DropQueues,
 }
@@ -25,7 +25,7 @@ impl DriverState {
         Arc::new(Self {
             driver: driver.clone(),
             has_pools: AtomicBool::new(false),
-            replay_lock: Board::default(),
+            replay_lock: ReplayLock::default(),
             host_claims: HostClaims::default(),
             drops: DropQueues::default(),
         })

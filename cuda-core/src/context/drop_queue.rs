@@ -12,7 +12,9 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
-use super::{DriverState, Entered, Guarded, PATIENCE, Pending, Teardown, Ticket, wait_for_all};
+use super::{
+    DeferredDrop, DriverState, Entered, PATIENCE, Pending, Teardown, Ticket, wait_for_all,
+};
 use crate::base::{FairRwLock, Mutex, Rank, RwGuard, close_late};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -53,7 +55,7 @@ trait Deferred: Send {
 }
 
 /// It holds the queue that it is in, so the queue lasts until the driver is next used.
-impl<T: Teardown> Deferred for Guarded<T> {
+impl<T: Teardown> Deferred for DeferredDrop<T> {
     fn pending_work(&self, entered: &Entered) -> Option<Ticket> {
         T::pending_work(self, entered)
     }
@@ -95,7 +97,7 @@ impl DriverState {
     /// Leaves a value to be dropped by a later call, once its pending work has finished.
     pub(crate) fn postpone<T: Teardown>(self: &Arc<Self>, value: T) {
         let queue = if value.may_wait_for_device() { &self.drops.slow } else { &self.drops.quick };
-        let value = Box::new(Guarded::new(self, value));
+        let value = Box::new(DeferredDrop::new(self, value));
         let mut values = queue.values.lock();
         values.new.push(value);
         queue.has_any.store(true, Release);

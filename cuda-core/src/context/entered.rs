@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use cuda_driver::Context;
 
-use super::{DriverState, Gpu};
+use super::{DeviceState, DriverState};
 use crate::base::{Error, Result};
 
 /// Shows that this thread may call the driver and wait for other threads: it is in no forked child,
@@ -45,7 +45,7 @@ impl DriverState {
     }
 }
 
-impl Gpu {
+impl DeviceState {
     /// See [`DriverState::enter`].
     #[inline]
     pub(crate) fn enter(&self) -> Result<Entered> {
@@ -69,7 +69,7 @@ impl Gpu {
         self.driver().with_relaxed_capture(|| calls(self.context(entered)))?.map_err(E::into)
     }
 
-    /// Enters, and makes one [`Gpu::call`].
+    /// Enters, and makes one [`DeviceState::call`].
     #[inline]
     pub(crate) fn enter_and_call<R, E: Into<Error>>(
         &self,

@@ -122,7 +122,8 @@ impl Dependencies {
 impl Timeline {
     /// Notes that the work queued from now on depends on `work`.
     pub(crate) fn depend_on(&self, work: impl IntoIterator<Item = Arc<Fallible>>) {
-        let (epoch, mut list) = (self.now(), self.dependencies.list.lock());
+        let epoch = self.now();
+        let mut list = self.dependencies.list.lock();
         // Work ends roughly in order, so this keeps the list short at little cost.
         while let Some(first) = list.first_entry().filter(|it| it.get().1.has_succeeded()) {
             first.remove();

@@ -5,23 +5,23 @@ use std::sync::Arc;
 
 use cuda_driver::{Context, GreenContext, SmGroup, StreamFlags, StreamPriority};
 
-use super::{Entered, Gpu, Guarded, Need, Teardown};
+use super::{DeferredDrop, DeviceState, Entered, Need, Teardown};
 use crate::base::Result;
 
 pub(crate) struct Green {
-    handles: Guarded<Handles>,
+    handles: DeferredDrop<GreenHandles>,
     sm_count: u32,
 }
 
-struct Handles {
+struct GreenHandles {
     context: GreenContext,
     /// What keeps another library's context alive.
     owner: Option<Arc<dyn Send + Sync>>,
 }
 
-impl Teardown for Handles {}
+impl Teardown for GreenHandles {}
 
-impl Drop for Handles {
+impl Drop for GreenHandles {
     fn drop(&mut self) {
         // The owner may destroy its stream, which visits the pools that the stream has used.
         self.context.context().driver().keeping_pools(|| drop(self.owner.take()));
@@ -29,9 +29,9 @@ impl Drop for Handles {
 }
 
 impl Green {
-    pub(super) fn create(gpu: &Gpu, context: &Context, groups: &[SmGroup]) -> Result<Self> {
+    pub(super) fn create(gpu: &DeviceState, context: &Context, groups: &[SmGroup]) -> Result<Self> {
         let context = GreenContext::create(context, groups)?;
-        let handles = gpu.guard(Handles { context, owner: None });
+        let handles = gpu.deferred_drop(GreenHandles { context, owner: None });
         Ok(Self { handles, sm_count: groups.iter().map(SmGroup::count).sum() })
     }
 
@@ -40,14 +40,14 @@ impl Green {
     /// # Safety
     /// `owner` keeps the stream usable.
     pub(crate) unsafe fn of_stream(
-        gpu: &Gpu,
+        gpu: &DeviceState,
         stream: &cuda_driver::Stream,
         owner: &Arc<dyn Send + Sync>,
     ) -> Result<Option<Arc<Self>>> {
         let Some(raw) = stream.green_context()? else { return Ok(None) };
         // SAFETY: a stream is usable only while its context lives, and the handles keep the owner.
         let context = unsafe { GreenContext::borrow_raw(stream.context(), raw) };
-        let handles = gpu.guard(Handles { context, owner: Some(owner.clone()) });
+        let handles = gpu.deferred_drop(GreenHandles { context, owner: Some(owner.clone()) });
         Ok(Some(Arc::new(Self { sm_count: handles.context.sm_count()?, handles })))
     }
 
@@ -56,7 +56,7 @@ impl Green {
     }
 }
 
-impl Gpu {
+impl DeviceState {
     /// A non-blocking stream of the driver's, in `green` if that is given.
     ///
     /// # Safety

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use cuda_driver::{Context, DeviceAttribute, MemoryInfo};
 
-use super::{Entered, Gpu};
+use super::{DeviceState, Entered};
 use crate::base::{Error, ErrorKind, FairRwLock, MIB, Result, RwGuard, Shortage, Usage};
 
 /// From this size, asking the host costs little beside filling the memory.
@@ -66,10 +66,11 @@ impl Drop for HostClaim<'_> {
     }
 }
 
-impl Gpu {
+impl DeviceState {
     /// Fails unless the host can give `bytes` more, beside what other threads have claimed.
     pub(crate) fn claim_host_memory(&self, _: &Entered, bytes: usize) -> Result<HostClaim<'_>> {
-        let (claims, start) = (&self.shared().host_claims, Instant::now());
+        let claims = &self.shared().host_claims;
+        let start = Instant::now();
         // Page tables take 1/512.
         let needed = bytes.saturating_add(bytes / 256).saturating_add(MARGIN);
         // The margin covers a small claim, such as a large one's staging. A nested one is a part of
@@ -97,7 +98,7 @@ impl Gpu {
         }
     }
 
-    /// Like [`Gpu::claim_host_memory`], with a diagnosis. It calls the user's hook.
+    /// Like [`DeviceState::claim_host_memory`], with a diagnosis. It calls the user's hook.
     pub(crate) fn claim_host_memory_for(
         &self,
         entered: &Entered,

@@ -53,7 +53,7 @@ impl Ledger {
     }
 
     /// For address space that is never given back. A holder is entered only once.
-    pub(crate) fn enter_for_good(&self, holder: &'static str, bytes: usize) {
+    pub(crate) fn enter_forever(&self, holder: &'static str, bytes: usize) {
         let mut lines = self.0.lock();
         if lines.permanent.iter().all(|entry| entry.0.holder != holder) {
             let entry = lines.enter(holder, bytes);

@@ -19,11 +19,11 @@ const FEW: usize = 8;
 
 pub(super) struct Leftovers {
     shared: Arc<DriverState>,
-    kept: Mutex<Kept>,
+    kept: Mutex<DroppedStreams>,
 }
 
 #[derive(Default)]
-struct Kept {
+struct DroppedStreams {
     streams: Pending<(Arc<Timeline>, Option<Arc<DriverStream>>)>,
     busy_at_last_sweep: usize,
     drops_since_sweep: usize,
@@ -38,7 +38,7 @@ fn leaves_doubt(error: &Error) -> bool {
 
 impl Leftovers {
     pub(super) fn new(shared: &Arc<DriverState>) -> Self {
-        Self { shared: shared.clone(), kept: Mutex::new(Rank::Streams, Kept::default()) }
+        Self { shared: shared.clone(), kept: Mutex::new(Rank::Streams, DroppedStreams::default()) }
     }
 
     /// Notes a stream's drop, and keeps `stream` until the work of `last` has finished.
@@ -61,10 +61,14 @@ impl Leftovers {
     pub(super) fn sweep(&self, entered: &Entered) {
         let tickets = self.kept.lock().streams.oldest();
         // A stream that cannot be asked now is asked again later.
-        tickets.iter().for_each(|ticket| _ = ticket.poll(entered));
-        let (mut kept, mut finished) = (self.kept.lock(), Vec::new());
+        for ticket in &tickets {
+            _ = ticket.poll(entered);
+        }
+        let mut kept = self.kept.lock();
+        let mut finished = Vec::new();
         kept.streams.take_finished(|stream| finished.push(stream));
-        (kept.busy_at_last_sweep, kept.drops_since_sweep) = (kept.streams.streams(), 0);
+        kept.busy_at_last_sweep = kept.streams.streams();
+        kept.drops_since_sweep = 0;
         drop((kept, tickets));
         for (timeline, stream) in finished {
             // One that could not be closed at its drop may be now.

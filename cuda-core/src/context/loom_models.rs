@@ -38,7 +38,8 @@ impl Progress for ModelStream {
 
 pub(crate) fn model(preemptions: usize, run: impl Fn() + Send + Sync + 'static) {
     let mut builder = loom::model::Builder::new();
-    (builder.preemption_bound, builder.max_branches) = (Some(preemptions), 5_000);
+    builder.preemption_bound = Some(preemptions);
+    builder.max_branches = 5_000;
     builder.check(run);
 }
 
@@ -135,8 +136,10 @@ fn spare_counts_neither_end_a_value_early_nor_keep_it() {
     }
     model(3, || {
         let owner = Arc::new(SpareKeeper(SpareLock::new(Rank::Heaps, Cell::new(0))));
-        let (handles, watcher) = (SparesOpen::new(&owner), Arc::downgrade(&owner));
-        let (ours, theirs) = (allocate(&owner), allocate(&owner));
+        let handles = SparesOpen::new(&owner);
+        let watcher = Arc::downgrade(&owner);
+        let ours = allocate(&owner);
+        let theirs = allocate(&owner);
         drop(owner);
         let other = thread::spawn(move || {
             let next = allocate(&theirs);
@@ -170,12 +173,14 @@ fn operate(
 fn an_operation_ends_before_a_sleep_or_is_refused() {
     for is_known in [false, true] {
         model(2, move || {
-            let (gate, stream) = (Arc::new(Gate::default()), ModelStream::new());
+            let gate = Arc::new(Gate::default());
+            let stream = ModelStream::new();
             let is_mapped = Rc::new(Cell::new(true));
             if is_known {
                 drop(gate.enter(&stream));
             }
-            let (their_gate, memory) = (gate.clone(), is_mapped.clone());
+            let their_gate = gate.clone();
+            let memory = is_mapped.clone();
             let sleeper = thread::spawn(move || {
                 their_gate.wait_for_operations(&their_gate.set_phase(Phase::Changing));
                 memory.set(false);

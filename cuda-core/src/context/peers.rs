@@ -2,10 +2,10 @@
 
 use cuda_driver::DeviceId;
 
-use super::{DeferredCalls, Entered, Gpu};
+use super::{DeferredCalls, DeviceState, Entered};
 use crate::base::{Error, ErrorKind, Result, RwGuard};
 
-impl Gpu {
+impl DeviceState {
     /// For an operation of this device's on another's memory, from its check until it is queued.
     pub(crate) fn hold_grants(&self) -> Result<RwGuard<'_>> {
         self.driver().check_thread()?;
@@ -34,7 +34,8 @@ impl Gpu {
 
     /// The other devices, as far as they can be granted this one's memory. All can the host's.
     pub(crate) fn possible_peers(&self, is_on_host: bool) -> Result<Vec<DeviceId>> {
-        let (own, mut peers) = (self.device().id(), Vec::new());
+        let own = self.device().id();
+        let mut peers = Vec::new();
         for ordinal in (0..self.driver().device_count()?).filter(|&it| it != own.ordinal()) {
             let other = self.driver().device(ordinal)?;
             if is_on_host || other.can_access_peer(own)? {
@@ -50,7 +51,8 @@ impl Gpu {
         if own.id() == holder || own.can_access_peer(holder)? {
             return Ok(());
         }
-        let (from, to) = (own.id().ordinal(), holder.ordinal());
+        let from = own.id().ordinal();
+        let to = holder.ordinal();
         Err(Error::of(
             ErrorKind::NotSupported,
             format!(

@@ -162,7 +162,8 @@ pub(crate) fn first_pending(
 /// what the caller needs. Says whether one has.
 pub(crate) fn wait_briefly(entered: &Entered, tickets: &[Ticket]) -> Result<bool> {
     const LONGEST: Duration = Duration::from_millis(2);
-    let (start, mut backoff) = (Instant::now(), Backoff::default());
+    let start = Instant::now();
+    let mut backoff = Backoff::default();
     loop {
         for ticket in tickets {
             if ticket.poll(entered)? {

@@ -2,7 +2,7 @@
 
 use cuda_driver::{DeviceAttribute, Reservation};
 
-use super::{Entered, Gpu};
+use super::{DeviceState, Entered};
 use crate::base::{AddressHolder, MIB, Result};
 
 /// A multiple of every device's granularity.
@@ -28,7 +28,7 @@ pub(crate) fn pool_addresses(bytes: usize) -> usize {
     2 * bytes.next_multiple_of(32 * MIB)
 }
 
-impl Gpu {
+impl DeviceState {
     pub(crate) fn address_space(&self, entered: &Entered) -> Result<AddressSpace> {
         let device = self.device();
         let can_probe = device.supports(DeviceAttribute::VirtualMemoryManagementSupported)?;

@@ -7,16 +7,18 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use cuda_driver::{CaptureStatus, StreamFlags, StreamPriority};
 
-use super::{Entered, Gpu, Green, Guarded, Need, Progress, Teardown, Ticket, Timeline};
+use super::{
+    DeferredDrop, DeviceState, Entered, Green, Need, Progress, Teardown, Ticket, Timeline,
+};
 use crate::base::{Error, ErrorKind, Result, report_drop_error};
 
 /// A stream without its device's default resource, so that a resource may hold one.
 pub(crate) struct Queue {
     stream: Arc<DriverStream>,
     timeline: Arc<Timeline>,
-    gpu: Gpu,
+    gpu: DeviceState,
     /// Dropped last, so that it finds the queue's own references gone.
-    _closer: Guarded<Closer>,
+    _closer: DeferredDrop<Closer>,
 }
 
 pub(crate) enum Role {
@@ -114,7 +116,7 @@ impl Drop for DriverStream {
 
 impl Queue {
     /// An ordinary stream of the whole device.
-    pub(crate) fn create(gpu: &Gpu, priority: StreamPriority) -> Result<Self> {
+    pub(crate) fn create(gpu: &DeviceState, priority: StreamPriority) -> Result<Self> {
         let flags = StreamFlags::NON_BLOCKING;
         let create = |context: &_| cuda_driver::Stream::create(context, flags, priority);
         let raw = gpu.with_recovery(Need::unknown("a stream"), create)?;
@@ -123,7 +125,7 @@ impl Queue {
 
     /// `green` is the part of the device that `raw` was made in.
     pub(crate) fn wrap(
-        gpu: &Gpu,
+        gpu: &DeviceState,
         raw: cuda_driver::Stream,
         role: Role,
         green: Option<Arc<Green>>,
@@ -131,9 +133,10 @@ impl Queue {
         let stream = Arc::new(DriverStream { raw, role, green });
         let timeline = Arc::new(Timeline::new(gpu.shared(), stream.clone()));
         gpu.register(&timeline);
-        let (is_ours, is_green) = (!stream.is_adopted(), stream.green.is_some());
+        let is_ours = !stream.is_adopted();
+        let is_green = stream.green.is_some();
         let closer = Closer { timeline: timeline.clone(), is_ours, is_green, gpu: gpu.clone() };
-        Self { stream, timeline, gpu: gpu.clone(), _closer: gpu.guard(closer) }
+        Self { stream, timeline, gpu: gpu.clone(), _closer: gpu.deferred_drop(closer) }
     }
 
     /// Call [`Queue::check_runs`] before queuing work outside a `Submission`.
@@ -148,7 +151,7 @@ impl Queue {
     }
 
     #[inline]
-    pub(crate) fn gpu(&self) -> &Gpu {
+    pub(crate) fn gpu(&self) -> &DeviceState {
         &self.gpu
     }
 
@@ -214,7 +217,8 @@ impl Queue {
         callback: impl FnOnce(cuda_driver::Result<()>) + Send + 'static,
     ) -> Result<()> {
         self.check_runs()?;
-        let (timeline, epoch) = (Arc::downgrade(&self.timeline), self.timeline.end_epoch());
+        let timeline = Arc::downgrade(&self.timeline);
+        let epoch = self.timeline.end_epoch();
         Ok(self.raw().add_callback(move |outcome| {
             if let Some(timeline) = timeline.upgrade().filter(|_| outcome.is_ok()) {
                 timeline.reach(epoch);
@@ -241,7 +245,7 @@ struct Closer {
     timeline: Arc<Timeline>,
     is_ours: bool,
     is_green: bool,
-    gpu: Gpu,
+    gpu: DeviceState,
 }
 
 impl Teardown for Closer {

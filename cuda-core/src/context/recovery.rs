@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use cuda_driver::Context;
 
-use super::{Entered, Gpu, PATIENCE, wait_for_all};
+use super::{DeviceState, Entered, PATIENCE, wait_for_all};
 use crate::base::{Error, ErrorKind, Result, Shortage, Usage, holds_lock};
 
 /// What a call takes device memory for.
@@ -22,7 +22,7 @@ impl Need {
     }
 }
 
-impl Gpu {
+impl DeviceState {
     /// For a resource's call that takes about `bytes`. The resource explains a failure. Hold no lock.
     pub(crate) fn with_reclaim<R>(
         &self,
@@ -45,7 +45,7 @@ impl Gpu {
     }
 
     /// Enters, and makes a call in which the driver takes device memory for itself, as for a graph, a
-    /// module or a stream. It [recovers](Gpu::recover) if there is too little.
+    /// module or a stream. It [recovers](DeviceState::recover) if there is too little.
     pub(crate) fn with_recovery<R, E: Into<Error>>(
         &self,
         need: Need,

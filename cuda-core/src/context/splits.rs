@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use cuda_driver::SmGroup;
 
-use super::{Gpu, Green, Need};
+use super::{DeviceState, Green, Need};
 use crate::base::{Mutex, Rank, Result};
 
 /// By the least size of a group, and the most groups.
@@ -22,11 +22,11 @@ pub(super) type Splits = MadeOnce<(u32, u32), Split>;
 pub(crate) struct Split {
     pub(crate) groups: Vec<SmGroup>,
     pub(crate) rest: SmGroup,
-    greens: MadeOnce<Part, Green>,
+    greens: MadeOnce<SplitPart, Green>,
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub(crate) enum Part {
+pub(crate) enum SplitPart {
     Groups(Range<usize>),
     Rest,
 }
@@ -47,7 +47,7 @@ impl<K: Eq + Hash, V> MadeOnce<K, V> {
     }
 }
 
-impl Gpu {
+impl DeviceState {
     /// Up to `groups` groups of at least `least` multiprocessors. With none, the rest is the device.
     pub(crate) fn split(&self, least: u32, groups: u32) -> Result<Arc<Split>> {
         let whole = self.device().multiprocessors()?;
@@ -62,10 +62,10 @@ impl Gpu {
 }
 
 impl Split {
-    pub(crate) fn green(&self, gpu: &Gpu, part: &Part) -> Result<Arc<Green>> {
+    pub(crate) fn green(&self, gpu: &DeviceState, part: &SplitPart) -> Result<Arc<Green>> {
         let groups = match part {
-            Part::Groups(range) => &self.groups[range.clone()],
-            Part::Rest => std::slice::from_ref(&self.rest),
+            SplitPart::Groups(range) => &self.groups[range.clone()],
+            SplitPart::Rest => std::slice::from_ref(&self.rest),
         };
         let create =
             |context: &_| self.greens.get(part.clone(), || Green::create(gpu, context, groups));

@@ -63,13 +63,13 @@ impl DriverState {
 }
 
 /// A value that may be dropped anywhere, since [`DriverState::tear_down`] defers that if it must.
-pub(crate) struct Guarded<T: Teardown> {
+pub(crate) struct DeferredDrop<T: Teardown> {
     /// Taken by the drop.
     value: Option<T>,
     state: Arc<DriverState>,
 }
 
-impl<T: Teardown> Guarded<T> {
+impl<T: Teardown> DeferredDrop<T> {
     pub(crate) fn new(state: &Arc<DriverState>, value: T) -> Self {
         Self { value: Some(value), state: state.clone() }
     }
@@ -79,7 +79,7 @@ impl<T: Teardown> Guarded<T> {
     }
 }
 
-impl<T: Teardown> Deref for Guarded<T> {
+impl<T: Teardown> Deref for DeferredDrop<T> {
     type Target = T;
 
     #[inline]
@@ -88,14 +88,14 @@ impl<T: Teardown> Deref for Guarded<T> {
     }
 }
 
-impl<T: Teardown> DerefMut for Guarded<T> {
+impl<T: Teardown> DerefMut for DeferredDrop<T> {
     #[inline]
     fn deref_mut(&mut self) -> &mut T {
         self.value.as_mut().expect("only the drop takes the value")
     }
 }
 
-impl<T: Teardown> Drop for Guarded<T> {
+impl<T: Teardown> Drop for DeferredDrop<T> {
     fn drop(&mut self) {
         if let Some(value) = self.value.take() {
             self.state.tear_down(value);
@@ -103,7 +103,7 @@ impl<T: Teardown> Drop for Guarded<T> {
     }
 }
 
-impl<T: Teardown + fmt::Debug> fmt::Debug for Guarded<T> {
+impl<T: Teardown + fmt::Debug> fmt::Debug for DeferredDrop<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         T::fmt(self, f)
     }

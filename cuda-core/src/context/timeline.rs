@@ -19,7 +19,7 @@ use super::fallible::Dependencies;
 use super::generation::AtomicGeneration;
 use super::queue::DriverStream;
 use super::{
-    Activity, DriverState, Entered, Generation, Guarded, Progress, StreamId, Teardown, Ticket,
+    Activity, DeferredDrop, DriverState, Entered, Generation, Progress, StreamId, Teardown, Ticket,
 };
 use crate::base::{Epoch, Mutex, Rank, Result, slow_path};
 
@@ -36,7 +36,7 @@ pub(crate) struct Timeline {
     /// The last epoch of a stream that has been dropped, and otherwise `Epoch::OPEN`.
     last: AtomicU64,
     activity: Activity,
-    marks: Guarded<Mutex<Marks>>,
+    marks: DeferredDrop<Mutex<Marks>>,
     pub(super) dependencies: Dependencies,
 }
 
@@ -101,7 +101,7 @@ impl Timeline {
             finished: AtomicU64::new(Epoch::START.0),
             last: AtomicU64::new(Epoch::OPEN.0),
             activity: Activity::default(),
-            marks: Guarded::new(driver, Mutex::new(Rank::Timeline, marks)),
+            marks: DeferredDrop::new(driver, Mutex::new(Rank::Timeline, marks)),
         }
     }
 
@@ -312,7 +312,8 @@ impl Ticket {
         if self.poll(entered)? {
             return Ok(());
         }
-        let (timeline, _span) = (&self.timeline, slow_path!("wait", until = "a stream's work"));
+        let timeline = &self.timeline;
+        let _span = slow_path!("wait", until = "a stream's work");
         if let Some(stream) = &timeline.marks.lock().stream {
             stream.check_runs()?;
         }

@@ -97,7 +97,9 @@ impl Bins {
         }
         let next = std::mem::replace(&mut self.heads[bin.index()], id);
         let node = &mut nodes[id];
-        (node.bin, node.previous, node.next) = (bin, NodeId::NONE, next);
+        node.bin = bin;
+        node.previous = NodeId::NONE;
+        node.next = next;
         nodes[next].previous = id;
         let (row, column) = bin.row_and_column();
         self.occupied_columns[row] |= 1 << column;
@@ -107,7 +109,9 @@ impl Bins {
     #[inline(always)]
     pub(super) fn remove(&mut self, nodes: &mut Nodes, id: NodeId) {
         let node = &nodes[id];
-        let (bin, previous, next) = (node.bin, node.previous, node.next);
+        let bin = node.bin;
+        let previous = node.previous;
+        let next = node.next;
         nodes[next].previous = previous;
         if previous != NodeId::NONE {
             nodes[previous].next = next;

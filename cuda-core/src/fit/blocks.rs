@@ -72,8 +72,10 @@ impl Fit {
         let lower = &self.nodes[below];
         if lower.kind.is_free() {
             busy = busy.join(lower.busy, finished);
-            (address, size) = (lower.address, lower.size + size);
-            let (kind, absorbed) = (lower.kind, std::mem::replace(&mut below, lower.below));
+            address = lower.address;
+            size += lower.size;
+            let kind = lower.kind;
+            let absorbed = std::mem::replace(&mut below, lower.below);
             self.bins[kind as usize & 1].remove(&mut self.nodes, absorbed);
             self.nodes.release(absorbed);
         }
@@ -81,13 +83,18 @@ impl Fit {
         let kind = upper.kind;
         if kind.is_free() {
             upper.busy = busy.join(upper.busy, finished);
-            (upper.address, upper.size, upper.below) = (address, size + upper.size, below);
+            upper.address = address;
+            upper.size += size;
+            upper.below = below;
             self.bins[kind as usize & 1].resized(&mut self.nodes, above);
             self.nodes[below].above = above;
             self.nodes.release(id);
         } else {
             let node = &mut self.nodes[id];
-            (node.address, node.size, node.busy, node.below) = (address, size, busy, below);
+            node.address = address;
+            node.size = size;
+            node.busy = busy;
+            node.below = below;
             self.nodes[below].above = id;
             self.list(id, if kind == NodeKind::Fence { NodeKind::Tail } else { NodeKind::Hole });
         }
@@ -116,11 +123,16 @@ impl Fit {
         }
         let front = self.nodes.acquire();
         let used = &mut self.nodes[front];
-        (used.address, used.size, used.kind) = (address, size, NodeKind::Used);
-        (used.below, used.above) = (below, id);
+        used.address = address;
+        used.size = size;
+        used.kind = NodeKind::Used;
+        used.below = below;
+        used.above = id;
         self.nodes[below].above = front;
         let rest = &mut self.nodes[id];
-        (rest.address, rest.size, rest.below) = (address + size, available - size, front);
+        rest.address = address + size;
+        rest.size = available - size;
+        rest.below = front;
         bins.resized(&mut self.nodes, id);
         Placed { node: front, address, busy_until }
     }

@@ -59,7 +59,8 @@ impl FreeLog {
     #[inline(always)]
     pub(super) fn push(&mut self, free: Busy) {
         let oldest = std::mem::replace(&mut self.frees[self.next % LOGGED], free);
-        (self.next, self.older) = (self.next.wrapping_add(1), self.older.max(oldest.until));
+        self.next = self.next.wrapping_add(1);
+        self.older = self.older.max(oldest.until);
     }
 }
 

@@ -84,7 +84,9 @@ impl Nodes {
         } else {
             self.pages.push(Box::new([Node::default(); PAGE]));
         }
-        ((end - PAGE as u32).max(1)..end).rev().for_each(|id| self.release(NodeId(id)));
+        for id in ((end - PAGE as u32).max(1)..end).rev() {
+            self.release(NodeId(id));
+        }
     }
 
     #[inline(always)]

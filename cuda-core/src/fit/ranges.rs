@@ -52,10 +52,13 @@ impl Fit {
 
     /// The slab is all free.
     pub(crate) fn remove_slab(&mut self, slab: Slab) {
-        let (id, size) = (self.nodes[slab.0].above, self.nodes[self.nodes[slab.0].above].size);
+        let id = self.nodes[slab.0].above;
+        let size = self.nodes[self.nodes[slab.0].above].size;
         self.carve(id, size);
         self.bytes -= size;
-        [self.nodes[id].above, id, slab.0].into_iter().for_each(|id| self.nodes.release(id));
+        for id in [self.nodes[id].above, id, slab.0] {
+            self.nodes.release(id);
+        }
     }
 
     /// Takes `part` of a free block away.
@@ -177,9 +180,13 @@ impl Fit {
     fn put_between(&mut self, span: &Span, [below, above]: [NodeId; 2]) -> NodeId {
         let id = self.nodes.acquire();
         let node = &mut self.nodes[id];
-        (node.address, node.size, node.kind) = (span.start, length(span), NodeKind::Used);
-        (node.below, node.above) = (below, above);
-        (self.nodes[below].above, self.nodes[above].below) = (id, id);
+        node.address = span.start;
+        node.size = length(span);
+        node.kind = NodeKind::Used;
+        node.below = below;
+        node.above = above;
+        self.nodes[below].above = id;
+        self.nodes[above].below = id;
         id
     }
 
@@ -192,7 +199,8 @@ impl Fit {
     /// Lists what is left of a block on one side of the part that was taken.
     fn keep_rest(&mut self, rest: Span, [below, above]: [NodeId; 2], busy: Busy) {
         if rest.is_empty() {
-            (self.nodes[below].above, self.nodes[above].below) = (above, below);
+            self.nodes[below].above = above;
+            self.nodes[above].below = below;
             return;
         }
         let id = self.put_between(&rest, [below, above]);

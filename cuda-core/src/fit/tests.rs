@@ -27,7 +27,9 @@ fn a_larger_size_never_has_an_earlier_bin() {
     sizes.retain(|&size| size < 1 << 32);
     let mut fenced = |size| (fit.allocate(size).unwrap(), fit.allocate(ALIGNMENT).unwrap()).0;
     let blocks: Vec<_> = sizes.iter().map(|&size| fenced(size)).collect();
-    blocks.iter().for_each(|block| free(&mut fit, block));
+    for block in &blocks {
+        free(&mut fit, block);
+    }
 
     assert_eq!(spans(&fit).iter().map(length).take(sizes.len()).collect::<Vec<_>>(), sizes);
 }
@@ -38,7 +40,9 @@ fn equal_odd_sizes_refill_every_place_they_left() {
         let mut fit = fit_of(100 * size);
         let blocks: Vec<_> = std::iter::from_fn(|| fit.allocate(size)).collect();
         assert_eq!(blocks.len(), 100);
-        blocks.iter().step_by(2).for_each(|block| free(&mut fit, block));
+        for block in blocks.iter().step_by(2) {
+            free(&mut fit, block);
+        }
         assert_eq!(std::iter::from_fn(|| fit.allocate(size)).count(), 50, "size {size}");
     }
 }
@@ -76,13 +80,15 @@ fn slabs_never_join() {
     let block = fit.allocate(ALIGNMENT).unwrap();
     assert_eq!(slabs.iter().filter(|&&slab| fit.is_slab_free(slab)).count(), 1);
     free(&mut fit, &block);
-    slabs.into_iter().for_each(|slab| fit.remove_slab(slab));
+    for slab in slabs {
+        fit.remove_slab(slab);
+    }
     assert_eq!((fit.bytes(), spans(&fit).len()), (0, 0));
 }
 
 /// What the model knows of 256 bytes.
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Unit {
+enum ModelUnit {
     Absent,
     Used,
     FreeAfter(Epoch),
@@ -97,18 +103,20 @@ fn blocks_are_disjoint_coalesce_and_never_forget_their_last_use() {
     const UNITS: u64 = 512;
     for seed in 0..30 {
         let mut random = fastrand::Rng::with_seed(seed);
-        let (mut fit, mut model) = (Fit::default(), [Unit::Absent; UNITS as usize]);
-        let (mut live, mut finished) = (Vec::new(), Epoch::START);
+        let mut fit = Fit::default();
+        let mut model = [ModelUnit::Absent; UNITS as usize];
+        let mut live = Vec::new();
+        let mut finished = Epoch::START;
         for _ in 0..1000 {
-            let (size, epoch) =
-                (random.u64(1..24) * ALIGNMENT, Epoch(finished.0 + random.u64(..4)));
+            let size = random.u64(1..24) * ALIGNMENT;
+            let epoch = Epoch(finished.0 + random.u64(..4));
             match random.u8(..12) {
                 0 => finished.0 += 1,
                 1..4 => {
                     let start = BASE + random.u64(..UNITS - 24) * ALIGNMENT;
                     let added = &mut model[units(&(start..start + size))];
-                    if added.iter().all(|&unit| unit == Unit::Absent) {
-                        added.fill(Unit::FreeAfter(epoch));
+                    if added.iter().all(|&unit| unit == ModelUnit::Absent) {
+                        added.fill(ModelUnit::FreeAfter(epoch));
                         fit.add(start..start + size, epoch, finished);
                     }
                 }
@@ -119,16 +127,16 @@ fn blocks_are_disjoint_coalesce_and_never_forget_their_last_use() {
                     let mut reached = gap.span.start;
                     fit.split_by_use(&gap, finished, |span, until| {
                         assert_eq!(std::mem::replace(&mut reached, span.end), span.start);
-                        let is_covered = |unit: &Unit| matches!(*unit, Unit::FreeAfter(it) if it <= until.max(finished));
+                        let is_covered = |unit: &ModelUnit| matches!(*unit, ModelUnit::FreeAfter(it) if it <= until.max(finished));
                         assert!(model[units(&span)].iter().all(is_covered), "seed {seed}");
                     });
                     assert_eq!(reached, gap.span.end);
-                    model[units(&part)].fill(Unit::Absent);
+                    model[units(&part)].fill(ModelUnit::Absent);
                     fit.remove(&gap, part);
                 }
                 5..8 if !live.is_empty() => {
                     let (node, span) = live.swap_remove(random.usize(..live.len()));
-                    model[units(&span)].fill(Unit::FreeAfter(epoch));
+                    model[units(&span)].fill(ModelUnit::FreeAfter(epoch));
                     fit.free(node, epoch, finished);
                 }
                 _ => {
@@ -137,24 +145,24 @@ fn blocks_are_disjoint_coalesce_and_never_forget_their_last_use() {
                         assert_eq!(fit.gaps(size).count(), 0, "seed {seed}: a gap was missed");
                         continue;
                     };
-                    let (span, covered) =
-                        (placed.address..placed.address + size, placed.busy_until.max(finished));
+                    let span = placed.address..placed.address + size;
+                    let covered = placed.busy_until.max(finished);
                     for unit in &mut model[units(&span)] {
                         assert!(
-                            matches!(*unit, Unit::FreeAfter(it) if it <= covered),
+                            matches!(*unit, ModelUnit::FreeAfter(it) if it <= covered),
                             "seed {seed}"
                         );
-                        *unit = Unit::Used;
+                        *unit = ModelUnit::Used;
                     }
                     live.push((placed.node, span));
                 }
             }
-            let is_free = |unit: &Unit| matches!(unit, Unit::FreeAfter(_));
+            let is_free = |unit: &ModelUnit| matches!(unit, ModelUnit::FreeAfter(_));
             let runs = model.chunk_by(|a, b| is_free(a) == is_free(b)).filter(|it| is_free(&it[0]));
             let mut gaps = Vec::from_iter(spans(&fit).iter().map(units));
             gaps.sort_by_key(|gap| gap.start);
             assert!(gaps.iter().map(|gap| gap.len()).eq(runs.map(<[_]>::len)), "seed {seed}");
-            let present = model.iter().filter(|&&unit| unit != Unit::Absent).count();
+            let present = model.iter().filter(|&&unit| unit != ModelUnit::Absent).count();
             assert_eq!(fit.bytes(), present as u64 * ALIGNMENT, "seed {seed}");
         }
     }

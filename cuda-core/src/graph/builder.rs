@@ -9,7 +9,7 @@ use super::resources::Recorded;
 use super::{Executable, Graph};
 use crate::arena::{ArenaHandle, GraphPool};
 use crate::base::{Error, Result};
-use crate::context::{Guarded, Label};
+use crate::context::{DeferredDrop, Label};
 use crate::runtime::{Device, Partition, Stream};
 
 /// Options for a capture. See [`Graph::builder`].
@@ -59,7 +59,7 @@ impl GraphBuilder {
 
     /// Takes temporaries from the driver's graph memory, which graphs share between replays.
     ///
-    /// The first such allocation reserves twice the device's memory in address space, for good,
+    /// The first such allocation reserves twice the device's memory in address space, forever,
     /// and no cap applies. Every temporary must be dropped before the capture ends. See
     /// [`Device::graph_memory`].
     pub fn driver_graph_memory(self) -> Self {
@@ -100,7 +100,7 @@ impl GraphBuilder {
     pub(super) fn record<R, E: From<Error>>(
         &self,
         record: impl FnOnce(&Stream) -> Result<R, E>,
-    ) -> Result<(Guarded<Recorded>, R), E> {
+    ) -> Result<(DeferredDrop<Recorded>, R), E> {
         let temporaries = self.temporaries()?;
         let outside = match &self.partition {
             None => self.device.new_stream(),

@@ -15,7 +15,7 @@ impl Stream {
     /// Records a copy of `child`, as one step of this capture.
     ///
     /// The new graph holds and orders all that the child does, so the child may be dropped, or
-    /// replayed by itself. The two share the child's temporaries, and take turns with them.
+    /// replayed by itself. The two share the child's temporaries, so their replays never overlap.
     ///
     /// # Errors
     /// [`ErrorKind::Capture`] outside a capture. [`ErrorKind::InvalidArgument`] if the child is of
@@ -44,13 +44,15 @@ impl Stream {
             resources.change_to(holdings);
         }
 
-        let (_editing, resources) = (capture.edit()?, child.recorded.resources.get());
+        let _editing = capture.edit()?;
+        let resources = child.recorded.resources.get();
         let _mappings =
             Holdings::hold_mappings(&entered, [resources.replays.holdings()], IfAsleep::Refuse)?;
         capture.used.declare_all(self, resources.replays.holdings())?;
         capture.used.log_choice(vec![resources.replays.log().clone()], Runs::AlwaysOne);
         capture.keep_all(&resources.kept);
-        let (host_nodes, flags) = (resources.host_nodes.clone(), resources.flags.clone());
+        let host_nodes = resources.host_nodes.clone();
+        let flags = resources.flags.clone();
         // SAFETY: the capture is being edited, and holds all that the child's work names.
         let node = unsafe {
             let (mut graph, last) = frontier(self)?;

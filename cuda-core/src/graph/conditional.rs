@@ -21,11 +21,11 @@ const MOST_ARMS: u32 = 1024;
 /// body is cut at each of those.
 pub(super) enum Step {
     Work(cuda_driver::Graph),
-    Conditional(Node),
+    Conditional(ConditionalNode),
 }
 
 /// A conditional node that has yet to be added to the driver's graph.
-pub(super) struct Node {
+pub(super) struct ConditionalNode {
     pub(super) kind: Conditional,
     pub(super) word: DevicePtr,
     /// For a loop, where its turns are counted, and the most that it makes.
@@ -33,7 +33,7 @@ pub(super) struct Node {
     pub(super) bodies: Vec<Vec<Step>>,
 }
 
-impl Node {
+impl ConditionalNode {
     pub(super) fn has_loop(&self) -> bool {
         let is_loop = |step: &Step| matches!(step, Step::Conditional(inner) if inner.has_loop());
         self.turns.is_some() || self.bodies.iter().flatten().any(is_loop)
@@ -172,7 +172,8 @@ impl<'s> Recording<'s> {
             )));
         }
         check_unforked(capture)?;
-        let (_open, steering) = (Captured::open_body(capture)?, Steering::new(stream)?);
+        let _open = Captured::open_body(capture)?;
+        let steering = Steering::new(stream)?;
         Ok(Self { stream, capture, kind, steering, bodies: Vec::new(), _open })
     }
 
@@ -188,7 +189,8 @@ impl<'s> Recording<'s> {
             return Err(stream.missing_grant(operand));
         }
         let entered = &stream.gpu().enter()?;
-        let (_editing, captured) = (capture.edit()?, &capture.used);
+        let _editing = capture.edit()?;
+        let captured = &capture.used;
         check_unforked(capture)?;
         let holdings = bodies.iter().map(|body| &body.holdings);
         let _mappings = Holdings::hold_mappings(entered, holdings, IfAsleep::Refuse)?;
@@ -201,7 +203,7 @@ impl<'s> Recording<'s> {
 
         let turns = turns.map(|(counter, most)| (counter.start(), most));
         let bodies = bodies.iter_mut().map(|body| std::mem::take(&mut body.steps)).collect();
-        let node = Node { kind, word: word.start(), turns, bodies };
+        let node = ConditionalNode { kind, word: word.start(), turns, bodies };
         capture.nodes.lock().has_conditionals = true;
         let added = if capture.is_body() {
             cut(stream, capture, node)
@@ -222,7 +224,7 @@ fn check_unforked(capture: &Capture) -> Result<()> {
 }
 
 /// Ends the driver's capture of a body, puts `node` after it, and begins another.
-fn cut(root: &Stream, body: &Capture, node: Node) -> Result<()> {
+fn cut(root: &Stream, body: &Capture, node: ConditionalNode) -> Result<()> {
     let restarted = body.events.end_capture(root.queue().raw()).and_then(|work| {
         body.nodes.lock().steps.extend([Step::Work(work), Step::Conditional(node)]);
         begin_capture(root)

@@ -5,7 +5,7 @@ use cuda_driver::{CaptureMode, GraphExec, GraphNode};
 
 use super::resources::{Recorded, Resources};
 use crate::base::{Error, ErrorKind, Result};
-use crate::context::{DeferredCalls, Entered, Guarded, IfAsleep, Need, Teardown, Ticket};
+use crate::context::{DeferredCalls, DeferredDrop, Entered, IfAsleep, Need, Teardown, Ticket};
 use crate::memory::Holdings;
 use crate::ops::FlagUse;
 use crate::runtime::Stream;
@@ -35,7 +35,7 @@ pub(super) unsafe fn frontier(stream: &Stream) -> Result<(cuda_driver::Graph, Ve
 #[derive(Debug)]
 pub(super) struct Executable {
     pub(super) exec: GraphExec,
-    pub(super) recorded: Guarded<Recorded>,
+    pub(super) recorded: DeferredDrop<Recorded>,
     /// Whether `exec` has been changed, and the recorded graph has not.
     pub(super) is_changed: bool,
     /// Whether its holdings have a token for its temporaries.
@@ -57,13 +57,13 @@ impl Drop for Executable {
 }
 
 impl Executable {
-    pub(super) fn new(mut recorded: Guarded<Recorded>) -> Result<Guarded<Self>> {
+    pub(super) fn new(mut recorded: DeferredDrop<Recorded>) -> Result<DeferredDrop<Self>> {
         let gpu = recorded.gpu().clone();
         let holdings = recorded.resources.get().replays.holdings();
         let mappings = Holdings::hold_mappings(&gpu.enter()?, [holdings], IfAsleep::KeepAsleep)?;
         let exec =
             mappings.explain(gpu.with_recovery(GRAPH, |_| recorded.graph().instantiate()))?;
-        Ok(gpu.guard(Self { exec, recorded, is_changed: false, is_embedded: false }))
+        Ok(gpu.deferred_drop(Self { exec, recorded, is_changed: false, is_embedded: false }))
     }
 
     pub(super) fn as_raw(&self) -> cuda_driver::sys::CUgraphExec {
@@ -118,7 +118,7 @@ impl Executable {
         })
     }
 
-    pub(super) fn update(&mut self, mut recorded: Guarded<Recorded>) -> Result<()> {
+    pub(super) fn update(&mut self, mut recorded: DeferredDrop<Recorded>) -> Result<()> {
         let shapes = [&self.recorded.shape, &recorded.shape];
         if shapes.iter().any(|shape| shape.has_conditionals || !shape.launches.is_empty()) {
             return Err(Error::of(
@@ -136,7 +136,8 @@ impl Executable {
             self.recorded.gpu().with_recovery(GRAPH, |_| self.exec.update(recorded.graph())),
         )?;
         drop(mappings);
-        (self.recorded, self.is_embedded) = (recorded, false);
+        self.recorded = recorded;
+        self.is_embedded = false;
         Ok(())
     }
 }

@@ -43,7 +43,8 @@ impl Stream {
         mut work: impl FnMut(&mut [T]) + Send + 'static,
     ) -> Result<()> {
         let buffer = buffer.into();
-        let (address, len) = (host_address(&buffer)?, buffer.len());
+        let address = host_address(&buffer)?;
+        let len = buffer.len();
         // SAFETY: it is called only in the write that is declared below, which keeps the memory and
         // has it alone. The host reaches these aligned elements, and any bits are a `T`.
         let work = move || work(unsafe { std::slice::from_raw_parts_mut(address.as_host(), len) });
@@ -83,7 +84,8 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 impl HostNode {
     fn new(driver: &Driver, work: impl FnMut() + Send + 'static) -> Self {
         let calls = Arc::<Mutex<VecDeque<Arc<Fallible>>>>::default();
-        let (queued, work) = (calls.clone(), Mutex::new(work));
+        let queued = calls.clone();
+        let work = Mutex::new(work);
         let function = HostFunction::new(driver, move || {
             // There is none for a launch through the raw handle.
             let call = lock(&queued).pop_front();

@@ -125,7 +125,9 @@ impl Graph {
             }
             let module = kernel.module().loaded();
             resources.kept.entry(Arc::as_ptr(module).addr()).or_insert_with(|| module.clone());
-            holdings.into_iter().for_each(|holdings| recorded.resources.change_to(holdings));
+            if let Some(holdings) = holdings {
+                recorded.resources.change_to(holdings);
+            }
             recorded.resources.get().replays.set_launch(node.number, accesses);
             *is_changed = true;
             Ok(())

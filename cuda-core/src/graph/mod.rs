@@ -17,7 +17,7 @@ use exec::Executable;
 pub use launch_node::LaunchNode;
 
 use crate::base::{Error, ErrorKind, Result, close};
-use crate::context::Guarded;
+use crate::context::DeferredDrop;
 use crate::ops::Offer;
 use crate::runtime::{Device, Stream};
 
@@ -46,7 +46,7 @@ use crate::runtime::{Device, Stream};
 pub struct Graph {
     /// Dropped first, since the last replay may be waiting for a signal that only another could give.
     offers: Vec<Offer>,
-    executable: Guarded<Executable>,
+    executable: DeferredDrop<Executable>,
     options: GraphBuilder,
 }
 

@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 use super::capture::Kept;
 use super::host_work::HostNode;
 use crate::base::Result;
-use crate::context::{Entered, Gpu, Teardown, Ticket, first_pending};
+use crate::context::{DeviceState, Entered, Teardown, Ticket, first_pending};
 use crate::memory::{Holdings, Replays};
 use crate::ops::{FlagUse, Grid, Offer};
 use crate::runtime::{Device, Stream};
@@ -67,7 +67,7 @@ impl Recorded {
         }
     }
 
-    pub(super) fn gpu(&self) -> &Gpu {
+    pub(super) fn gpu(&self) -> &DeviceState {
         self.resources.device.gpu()
     }
 
@@ -84,8 +84,8 @@ impl InUse {
 
     /// Goes on with other holdings. The old ones are let go once the replays so far have finished.
     pub(super) fn change_to(&mut self, holdings: Holdings) {
-        let (replays, (host_nodes, flags, kept)) =
-            (self.get().replays.change_to(holdings), Default::default());
+        let replays = self.get().replays.change_to(holdings);
+        let (host_nodes, flags, kept) = Default::default();
         let resources = Some(Resources { replays, host_nodes, flags, kept });
         let shared = self.device.gpu().shared();
         shared.postpone(Self { resources, device: self.device.clone() });

@@ -10,7 +10,7 @@ use cuda_driver::{
 };
 
 use super::capture::Capture;
-use super::conditional::{Node, Step};
+use super::conditional::{ConditionalNode, Step};
 use super::exec::frontier;
 use crate::base::Result;
 use crate::context::{Entered, Need, Teardown};
@@ -67,23 +67,30 @@ pub(super) struct Steering<'s> {
 
 impl<'s> Steering<'s> {
     pub(super) fn new(stream: &'s Stream) -> Result<Self> {
-        let (slot, gpu) = (&stream.device().made_at_first_use().condition_setter, stream.gpu());
+        let slot = &stream.device().made_at_first_use().condition_setter;
+        let gpu = stream.gpu();
         if let Some(setter) = slot.get() {
             return Ok(Self { stream, setter });
         }
         // SAFETY: the image is text with a NUL at its end.
         let load = |context: &_| unsafe { Module::load_image(context, SETTER.to_bytes_with_nul()) };
         let need = Need::unknown("a module");
-        let module = gpu.guard(Arc::new(gpu.with_recovery(need, load)?));
-        let setter =
-            gpu.guard(gpu.with_recovery(need, |_| module.function(c"ferrule_set_condition"))?);
+        let module = gpu.deferred_drop(Arc::new(gpu.with_recovery(need, load)?));
+        let setter = gpu
+            .deferred_drop(gpu.with_recovery(need, |_| module.function(c"ferrule_set_condition"))?);
         Ok(Self { stream, setter: slot.get_or_init(|| setter) })
     }
 
     /// Adds `node` after the stream's work so far. The caller is editing the capture, which holds all
     /// that the node uses.
-    pub(super) fn attach(&self, entered: &Entered, capture: &Capture, node: Node) -> Result<()> {
-        let (gpu, green) = (self.stream.gpu(), self.stream.queue().green());
+    pub(super) fn attach(
+        &self,
+        entered: &Entered,
+        capture: &Capture,
+        node: ConditionalNode,
+    ) -> Result<()> {
+        let gpu = self.stream.gpu();
+        let green = self.stream.queue().green();
         let has_loop = node.has_loop();
         let mut after = capture.nodes.lock().conditional_order.before(has_loop);
         // SAFETY: the capture is being edited, keeps its partition, and outlives these handles.
@@ -106,7 +113,7 @@ impl<'s> Steering<'s> {
         &self,
         graph: &mut Graph,
         after: &[GraphNode],
-        mut node: Node,
+        mut node: ConditionalNode,
     ) -> Result<GraphNode> {
         let condition = graph.new_condition()?;
         // SAFETY: each node is given to the graph that made it, and each body ends with this call.
@@ -143,7 +150,7 @@ impl<'s> Steering<'s> {
         graph: &mut Graph,
         after: &[GraphNode],
         condition: Condition,
-        node: &Node,
+        node: &ConditionalNode,
         is_first: bool,
     ) -> Result<GraphNode> {
         let (turns, most) = node.turns.unwrap_or((DevicePtr::NULL, 0));

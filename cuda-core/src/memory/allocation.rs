@@ -112,7 +112,8 @@ impl Allocation {
         kind: MemoryKind,
         owner: Arc<dyn Deallocate>,
     ) -> Self {
-        let (extent, owner) = (Extent { address, bytes, kind }, Arc::new(Foreign(owner)));
+        let extent = Extent { address, bytes, kind };
+        let owner = Arc::new(Foreign(owner));
         // SAFETY: the caller's promise covers it.
         let allocation = unsafe { Self::owned(stream, extent, Readiness::StreamOrdered, owner) };
         allocation.resource().expose();
@@ -151,7 +152,8 @@ impl Allocation {
     pub(crate) fn from_heap(hit: Hit, bytes: NonZeroUsize) -> Self {
         let (stream, block, placed) = hit.into_parts(Self::block_size(bytes));
         let resource = Resource::new(stream, MemoryKind::Device, block.slot(), placed.busy_until);
-        let (address, bytes) = (DevicePtr::from_raw(placed.address), bytes.get());
+        let address = DevicePtr::from_raw(placed.address);
+        let bytes = bytes.get();
         Self::new(resource, Memory { address, bytes, block: Some(block), owner: None })
     }
 
@@ -225,7 +227,8 @@ impl Allocation {
     /// What was promised of the old extent holds of the new one.
     pub(super) unsafe fn set_extent(&mut self, address: DevicePtr, bytes: usize) {
         let memory = &mut self.0.memory;
-        (memory.address, memory.bytes) = (address, bytes);
+        memory.address = address;
+        memory.bytes = bytes;
     }
 
     /// The first byte, for uses that are declared.

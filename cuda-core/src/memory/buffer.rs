@@ -209,7 +209,8 @@ impl<T> Buffer<T> {
 
 impl<T> fmt::Debug for Buffer<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (element, address) = (std::any::type_name::<T>(), self.allocation.start());
+        let element = std::any::type_name::<T>();
+        let address = self.allocation.start();
         write!(f, "Buffer([{element}; {}] at {address:?})", self.len)
     }
 }

@@ -97,7 +97,8 @@ impl<'a> Freed<'a> {
             return owner.free(self);
         }
         // Such an owner frees by dropping the driver's handles.
-        let (gpu, mut outcome) = (self.stream.gpu(), Ok(()));
+        let gpu = self.stream.gpu();
+        let mut outcome = Ok(());
         let free = OnDrop(Some(|| outcome = owner.free(self)));
         gpu.enter_and_call(|_| close(gpu.driver().clone(), free)).and(outcome)
     }
@@ -193,7 +194,9 @@ struct OnDrop<F: FnOnce()>(Option<F>);
 
 impl<F: FnOnce()> Drop for OnDrop<F> {
     fn drop(&mut self) {
-        self.0.take().into_iter().for_each(|work| work());
+        if let Some(work) = self.0.take() {
+            work();
+        }
     }
 }
 

@@ -28,13 +28,13 @@ use crate::base::{MemoryKind, Rejected, Result};
 /// # Ok::<(), cuda_core::Error>(())
 /// ```
 pub struct Frozen<T> {
-    memory: Arc<Shared>,
+    memory: Arc<FrozenMemory>,
     address: DevicePtr,
     len: usize,
     element: PhantomData<T>,
 }
 
-struct Shared {
+struct FrozenMemory {
     /// Dropped first, as the addresses may then be given to another buffer.
     _span: Arc<FrozenSpan>,
     allocation: Allocation,
@@ -43,21 +43,23 @@ struct Shared {
 static_assertions::assert_impl_all!(Frozen<f32>: Send, Sync);
 
 impl<T: Pod> Buffer<T> {
-    /// Makes the buffer read-only for good. Its writes need only have been queued.
+    /// Makes the buffer read-only forever. Its writes need only have been queued.
     ///
     /// # Errors
     /// [`ErrorKind::InUse`](crate::ErrorKind::InUse) while a graph that writes it exists, and
     /// [`ErrorKind::Discarded`](crate::ErrorKind::Discarded) if some of it is lost. The buffer comes
     /// back with the error.
     pub fn freeze(self) -> Result<Frozen<T>, Rejected<Box<Self>>> {
-        let (allocation, bytes) = (&self.allocation, self.view().byte_len());
+        let allocation = &self.allocation;
+        let bytes = self.view().byte_len();
         let frozen = allocation.undo_discard().and_then(|()| allocation.resource().freeze(bytes));
         if let Err(error) = frozen {
             return Err(Rejected { error, value: Box::new(self) });
         }
-        let (address, len) = (allocation.start(), self.len);
+        let address = allocation.start();
+        let len = self.len;
         let _span = allocation.origin().device().staging().frozen().add(address, bytes);
-        let memory = Arc::new(Shared { _span, allocation: self.allocation });
+        let memory = Arc::new(FrozenMemory { _span, allocation: self.allocation });
         Ok(Frozen { memory, address, len, element: PhantomData })
     }
 }
@@ -103,7 +105,9 @@ impl<T: Pod> Frozen<T> {
     }
 
     fn share<U: Pod>(&self, view: View<'_, U>) -> Frozen<U> {
-        let (memory, address, len) = (self.memory.clone(), view.start(), view.len());
+        let memory = self.memory.clone();
+        let address = view.start();
+        let len = view.len();
         Frozen { memory, address, len, element: PhantomData }
     }
 }

@@ -43,7 +43,8 @@ impl<T: Pod> Buffer<T> {
     /// Like [`Buffer::host_slice_mut`], for a buffer that a graph may hold. While `work` runs,
     /// replaying such a graph is an error.
     pub fn with_host_slice<R>(&mut self, work: impl FnOnce(&mut [T]) -> R) -> Result<R> {
-        let (elements, len) = (self.host_pointer()?, self.len);
+        let elements = self.host_pointer()?;
+        let len = self.len;
         // SAFETY: as in `host_slice_mut`; it is called only while the memory is lent or empty.
         let work = || work(unsafe { std::slice::from_raw_parts_mut(elements, len) });
         if self.allocation.size() > 0 {
@@ -57,7 +58,7 @@ impl<T: Pod> Buffer<T> {
     ///
     /// # Safety
     /// As [`Allocation::owned`] of the first `len` elements at `address`, unless the buffer is
-    /// barred. They are aligned, and within `bytes`.
+    /// blocked. They are aligned, and within `bytes`.
     pub(crate) unsafe fn set_extent(&mut self, address: DevicePtr, bytes: usize, len: usize) {
         // SAFETY: passed on to the caller.
         unsafe { self.allocation.set_extent(address, bytes) };

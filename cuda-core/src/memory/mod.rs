@@ -22,8 +22,8 @@ pub(crate) use free::{FreeWhen, Freed, Owner};
 pub use frozen::Frozen;
 pub(crate) use listener::FreeListener;
 pub(crate) use order::{
-    Access, Bar, Board, Captured, Holdings, Liveness, Loan, OpenBody, Replays, Resource, Runs,
-    Token, Use, UseLog, note_discard,
+    Access, Blocked, Captured, Holdings, Liveness, Loan, OpenBody, ReplayLock, Replays, Resource,
+    Runs, Token, Use, UseLog, note_discard,
 };
 pub(crate) use order::{Engine, PeerUse};
 pub(crate) use owners::Leases;

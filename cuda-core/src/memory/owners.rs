@@ -87,14 +87,16 @@ impl Allocation {
     }
 
     pub(crate) fn of_device_memory(stream: &Stream, memory: DeviceMemory) -> Self {
-        let (address, bytes) = (memory.address(), memory.size());
+        let address = memory.address();
+        let bytes = memory.size();
         let extent = Extent { address, bytes, kind: MemoryKind::Device };
         // SAFETY: the handle owns exactly this memory.
         unsafe { Self::holding(stream.outside(), extent, address, Readiness::Idle, memory) }
     }
 
     pub(crate) fn of_managed_memory(stream: &Stream, memory: ManagedMemory) -> Self {
-        let (address, bytes) = (memory.address(), memory.size());
+        let address = memory.address();
+        let bytes = memory.size();
         let extent = Extent { address, bytes, kind: MemoryKind::Managed };
         // SAFETY: the handle owns exactly this memory.
         unsafe { Self::holding(stream.outside(), extent, address, Readiness::Idle, memory) }
@@ -102,7 +104,8 @@ impl Allocation {
 
     pub(crate) fn of_pinned_memory(stream: &Stream, memory: PinnedMemory) -> Result<Self> {
         // The two addresses differ if the memory is write-combined.
-        let (host, bytes) = (memory.address(), memory.size());
+        let host = memory.address();
+        let bytes = memory.size();
         let address = memory.context().device_address_of(host)?;
         let extent = Extent { address, bytes, kind: MemoryKind::Pinned };
         // SAFETY: the handle owns exactly this memory, which the device maps by whole pages.
@@ -116,7 +119,8 @@ impl Allocation {
         bytes: usize,
         owner: &Arc<Leases>,
     ) -> Self {
-        let (address, bytes) = (lease.address(), bytes.min(lease.bytes()));
+        let address = lease.address();
+        let bytes = bytes.min(lease.bytes());
         owner.0.lock().insert(address, lease);
         let extent = Extent { address, bytes, kind: MemoryKind::Pinned };
         // SAFETY: slabs lease only idle pinned memory, and the owner keeps the lease.
@@ -131,7 +135,8 @@ impl Allocation {
         bytes: usize,
         also_kept: impl Send + 'static,
     ) -> Self {
-        let (address, bytes) = (run.start(), bytes.min(run.bytes()));
+        let address = run.start();
+        let bytes = bytes.min(run.bytes());
         let extent = Extent { address, bytes, kind: MemoryKind::Device };
         // SAFETY: the run keeps that much mapped. Device memory has no Rust references into it for
         // other users of the physical memory to invalidate.

@@ -18,7 +18,9 @@ impl Owner for Whole {
     }
 
     fn free(self: Arc<Self>, freed: Freed<'_>) -> Result<()> {
-        freed.ticket().inspect(|work| self.0.resource().note_use_of_part(work));
+        if let Some(work) = freed.ticket() {
+            self.0.resource().note_use_of_part(&work);
+        }
         Ok(())
     }
 
@@ -91,8 +93,9 @@ impl<T: Pod> Buffer<T> {
 
     fn into_parts(self, lens: Vec<usize>) -> Vec<Self> {
         let allocation = self.allocation;
-        let (home, kind, start) =
-            (allocation.resource().home(), allocation.kind(), allocation.start());
+        let home = allocation.resource().home();
+        let kind = allocation.kind();
+        let start = allocation.start();
         // Parts of a part go back to the first whole, so that no chain of owners grows.
         let (whole, part) = match allocation.owner().and_then(Owner::into_whole) {
             Some(whole) => (whole, Some(allocation)),

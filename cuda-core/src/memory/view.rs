@@ -104,7 +104,8 @@ impl<'a, T: Pod> View<'a, T> {
 
     /// The same bytes as elements of `U`, if they divide evenly and are aligned for it.
     pub fn cast<U: Pod>(self) -> Result<View<'a, U>> {
-        let (bytes, name) = (self.byte_len(), std::any::type_name::<U>());
+        let bytes = self.byte_len();
+        let name = std::any::type_name::<U>();
         let Some(len) =
             bytes.checked_div(size_of::<U>()).filter(|len| len * size_of::<U>() == bytes)
         else {

@@ -6,7 +6,7 @@ use cuda_driver::{Advice, DeviceAttribute, Location, ManagedAdvice, Version};
 use smallvec::SmallVec;
 
 use crate::base::{Error, ErrorKind, KIB, MemoryKind, Result};
-use crate::context::Gpu;
+use crate::context::DeviceState;
 use crate::memory::{Buffer, View, ViewMut};
 use crate::runtime::Stream;
 
@@ -95,7 +95,8 @@ impl Stream {
         &self,
         moves: impl IntoIterator<Item = (impl Into<View<'a, T>>, impl Into<Location>)>,
     ) -> Result<()> {
-        let (mut accesses, mut ranges) = (SmallVec::<[_; 1]>::new(), SmallVec::<[_; 1]>::new());
+        let mut accesses = SmallVec::<[_; 1]>::new();
+        let mut ranges = SmallVec::<[_; 1]>::new();
         for (source, to) in moves {
             let (source, to): (View<'a, T>, _) = (source.into(), to.into());
             require_managed(source.kind(), "a prefetch")?;
@@ -135,7 +136,8 @@ impl Stream {
         self.driver().require("discarding managed memory", Version::new(13, 0))?;
         self.queue().check_runs()?;
         let start = view.start().as_raw();
-        let (first, end) = (start.next_multiple_of(PAGE), start + view.byte_len() as u64);
+        let first = start.next_multiple_of(PAGE);
+        let end = start + view.byte_len() as u64;
         let bytes = (end / PAGE * PAGE).saturating_sub(first) as usize;
         let submission = self.submit(target.access().filter(|_| bytes > 0))?;
         if bytes > 0 {
@@ -162,7 +164,7 @@ fn require_managed(kind: MemoryKind, what: &str) -> Result<()> {
 }
 
 /// The driver's own answer would be that there is no such device.
-fn require_migration(gpu: &Gpu, named: Option<Location>, what: &str) -> Result<()> {
+fn require_migration(gpu: &DeviceState, named: Option<Location>, what: &str) -> Result<()> {
     let own = gpu.device();
     let other = match named {
         Some(Location::Device(id)) if id != own.id() => Some(gpu.driver().device(id.ordinal())?),

@@ -74,14 +74,16 @@ impl Stream {
             || memory.size() == 0
             || memory.kind() == MemoryKind::Managed
             || memory.origin().driver() != self.driver();
-        let (device, address) = (self.device().id(), memory.start());
+        let device = self.device().id();
+        let address = memory.start();
         (!needs_none).then_some(PeerUse { device, address, engine, usage })
     }
 
     /// # Safety
     /// If the memory is a pool's, that pool outlives the call.
     unsafe fn is_granted(&self, peer_use: PeerUse) -> Result<bool> {
-        let (gpu, PeerUse { address, engine, usage, .. }) = (self.gpu(), peer_use);
+        let gpu = self.gpu();
+        let PeerUse { address, engine, usage, .. } = peer_use;
         // SAFETY: passed on to the caller.
         let reach = gpu.enter_and_call(|context| unsafe { context.reach(address) })?;
         let granted = reach.map(|it| if engine == Engine::Copy { it.copies } else { it.kernels });
@@ -136,13 +138,15 @@ impl Stream {
 
     #[cold]
     pub(crate) fn missing_grant(&self, (memory, usage): Operand<'_>) -> Error {
-        let (kind, holder) = (memory.kind(), memory.device());
+        let kind = memory.kind();
+        let holder = memory.device();
         if kind == MemoryKind::Device
             && let Err(error) = self.gpu().check_can_reach(holder)
         {
             return error;
         }
-        let (own, holder) = (self.device().id().ordinal(), holder.ordinal());
+        let own = self.device().id().ordinal();
+        let holder = holder.ordinal();
         let access = access_for(usage);
         let what = if kind == MemoryKind::Device { "memory" } else { "pinned memory" };
         Error::invalid(format!(

@@ -29,7 +29,7 @@ use crate::base::{Epoch, Error, Mutex, Rank, Result};
 #[derive(Debug)]
 #[must_use = "a future does nothing unless it is awaited"]
 pub struct Completion {
-    progress: Arc<Mutex<Outcome>>,
+    progress: Arc<Mutex<CompletionState>>,
     /// Keeps the context, and so the callback, alive.
     stream: Stream,
     /// That of the work that it stands for.
@@ -39,7 +39,7 @@ pub struct Completion {
 static_assertions::assert_impl_all!(Completion: Send, Sync, Unpin);
 
 #[derive(Debug, Default)]
-struct Outcome {
+struct CompletionState {
     outcome: Option<cuda_driver::Result<()>>,
     waker: Option<Waker>,
 }
@@ -71,8 +71,9 @@ impl Stream {
     }
 
     fn completion_after(&self, on_success: impl FnOnce() + Send + 'static) -> Result<Completion> {
-        let progress = Arc::new(Mutex::new(Rank::Completion, Outcome::default()));
-        let (shared, epoch) = (Arc::downgrade(&progress), self.timeline().now());
+        let progress = Arc::new(Mutex::new(Rank::Completion, CompletionState::default()));
+        let shared = Arc::downgrade(&progress);
+        let epoch = self.timeline().now();
         self.queue().add_callback(move |outcome| {
             outcome.is_ok().then(on_success);
             let waker = shared.upgrade().and_then(|progress| {

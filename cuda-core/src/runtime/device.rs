@@ -10,7 +10,7 @@ use crate::alloc::DefaultResource;
 use crate::arena::ArenaHandle;
 use crate::backing::Staging;
 use crate::base::{Error, ErrorKind, Mutex, Rank, Result};
-use crate::context::{DriverState, Gpu, Guarded, HostLink, WeakGpu};
+use crate::context::{DeferredDrop, DeviceState, DriverState, HostLink, WeakDeviceState};
 
 /// An open GPU, in its primary context. Clones are cheap, and equal.
 ///
@@ -26,7 +26,7 @@ pub struct Device(Arc<OpenDevice>);
 struct OpenDevice {
     made_at_first_use: MadeAtFirstUse,
     staging: Arc<Staging>,
-    gpu: Gpu,
+    gpu: DeviceState,
 }
 
 #[derive(Default)]
@@ -36,7 +36,7 @@ pub(crate) struct MadeAtFirstUse {
     /// The arena of graphs' temporaries.
     pub(crate) graph_heap: OnceLock<ArenaHandle>,
     /// The kernel that steers conditional nodes.
-    pub(crate) condition_setter: OnceLock<Guarded<Function>>,
+    pub(crate) condition_setter: OnceLock<DeferredDrop<Function>>,
 }
 
 static_assertions::assert_impl_all!(Device: Send, Sync);
@@ -48,7 +48,7 @@ struct Known {
     identity: Identity,
     device: Weak<OpenDevice>,
     /// A resource keeps this past the device's last handle, and must still recognise its streams.
-    gpu: WeakGpu,
+    gpu: WeakDeviceState,
     /// What a callback dropped keeps this, and is freed when the driver is next used.
     shared: Weak<DriverState>,
 }
@@ -84,10 +84,15 @@ impl Device {
         let gpu = known.and_then(|known| known.gpu.upgrade()).unwrap_or_else(|| {
             let mut siblings = open.iter().filter(|known| known.identity.0 == identity.0);
             let shared = siblings.find_map(|known| known.shared.upgrade());
-            Gpu::new(context, host_link, &shared.unwrap_or_else(|| DriverState::new(driver)))
+            DeviceState::new(
+                context,
+                host_link,
+                &shared.unwrap_or_else(|| DriverState::new(driver)),
+            )
         });
         let staging = Arc::new(Staging::new(&gpu));
-        let (weak, shared) = (gpu.downgrade(), Arc::downgrade(gpu.shared()));
+        let weak = gpu.downgrade();
+        let shared = Arc::downgrade(gpu.shared());
         let device =
             Arc::new(OpenDevice { made_at_first_use: MadeAtFirstUse::default(), staging, gpu });
         open.retain(|known| known.identity != identity);
@@ -167,7 +172,7 @@ impl Device {
     }
 
     #[inline]
-    pub(crate) fn gpu(&self) -> &Gpu {
+    pub(crate) fn gpu(&self) -> &DeviceState {
         &self.0.gpu
     }
 

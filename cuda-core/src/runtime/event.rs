@@ -70,7 +70,7 @@ impl Event {
     pub(crate) fn wrap(device: &Device, raw: cuda_driver::Event, flags: EventFlags) -> Self {
         let timed = !flags.contains(EventFlags::DISABLE_TIMING);
         Self {
-            raw: Arc::new(device.gpu().guard(raw)),
+            raw: Arc::new(device.gpu().deferred_drop(raw)),
             timed,
             for_branches: None,
             capture: None,
@@ -108,7 +108,9 @@ impl Event {
             (_, Some(_)) if !*self.is_exposed.get_mut() => self.raw = record_new(stream)?,
             // Its handle must stay the same.
             (capture, Some(last)) => {
-                capture.inspect(|capture| capture.events.add(&self.raw));
+                if let Some(capture) = capture {
+                    capture.events.add(&self.raw);
+                }
                 last.events.apart_from_end(|| self.raw.record(stream.queue().raw()))?;
             }
         }
@@ -162,8 +164,10 @@ impl Event {
     pub(super) fn progress_note(&self) -> impl FnOnce() + Send + use<> {
         let marked = self.marked.clone().filter(|_| !self.is_exposed.load(Ordering::Relaxed));
         move || {
-            if let Some((timeline, epoch)) = marked {
-                timeline.upgrade().inspect(|timeline| timeline.reach(epoch));
+            if let Some((timeline, epoch)) = marked
+                && let Some(timeline) = timeline.upgrade()
+            {
+                timeline.reach(epoch);
             }
         }
     }
@@ -224,13 +228,15 @@ impl Stream {
 }
 
 fn record_on(stream: &Stream, event: &SharedEvent) -> Result<()> {
-    stream.capture().inspect(|capture| capture.events.add(event));
+    if let Some(capture) = stream.capture() {
+        capture.events.add(event);
+    }
     Ok(event.record(stream.queue().raw())?)
 }
 
 fn record_new(stream: &Stream) -> Result<SharedEvent> {
     let event = cuda_driver::Event::create(stream.device().context(), EventFlags::DISABLE_TIMING)?;
-    let event = Arc::new(stream.gpu().guard(event));
+    let event = Arc::new(stream.gpu().deferred_drop(event));
     record_on(stream, &event).map(|()| event)
 }
 

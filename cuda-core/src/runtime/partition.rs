@@ -7,7 +7,7 @@ use cuda_driver::{GreenContext, SmGroup, StreamPriority};
 
 use super::{Device, Stream};
 use crate::base::{Error, Result};
-use crate::context::{Gpu, Green, Part, Role, Split};
+use crate::context::{DeviceState, Green, Role, Split, SplitPart};
 
 /// Some of a device's multiprocessors (SMs), to which its streams' kernels keep. It is one of the
 /// driver's green contexts. Clones are cheap, and its streams and graphs keep it alive.
@@ -57,7 +57,7 @@ impl Device {
 
 /// The groups of each partition. Only those of one split are disjoint, so the device is cut into the
 /// smallest groups that it has, and each partition takes several.
-fn share_out(gpu: &Gpu, sm_counts: &[u32]) -> Result<(Arc<Split>, Vec<Part>)> {
+fn share_out(gpu: &DeviceState, sm_counts: &[u32]) -> Result<(Arc<Split>, Vec<SplitPart>)> {
     let Some((&last, others)) = sm_counts.split_last().filter(|_| !sm_counts.contains(&0)) else {
         return Err(Error::invalid("give a count of at least 1 multiprocessor for each partition"));
     };
@@ -69,11 +69,11 @@ fn share_out(gpu: &Gpu, sm_counts: &[u32]) -> Result<(Arc<Split>, Vec<Part>)> {
         Vec::from_iter(counts.iter().scan(0, |end, count| {
             let start = *end;
             *end += groups_for(count);
-            Some(Part::Groups(start..*end))
+            Some(SplitPart::Groups(start..*end))
         }))
     };
-    let (available, for_others) =
-        (finest.groups.len(), others.iter().map(groups_for).sum::<usize>());
+    let available = finest.groups.len();
+    let for_others = others.iter().map(groups_for).sum::<usize>();
     if for_others + groups_for(&last) <= available {
         return Ok((finest, deal(sm_counts)));
     }
@@ -81,7 +81,7 @@ fn share_out(gpu: &Gpu, sm_counts: &[u32]) -> Result<(Arc<Split>, Vec<Part>)> {
         // The rest of a split allows clusters of 16. The same multiprocessors as groups allow only 8.
         let split = gpu.split(size, for_others as u32)?;
         if split.groups.len() == for_others && split.rest.count() >= last {
-            return Ok((split, [deal(others), vec![Part::Rest]].concat()));
+            return Ok((split, [deal(others), vec![SplitPart::Rest]].concat()));
         }
     }
     Err(Error::invalid(format!(

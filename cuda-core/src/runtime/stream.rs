@@ -10,8 +10,8 @@ use super::Device;
 use crate::arena::{HeapTable, StreamHeaps};
 use crate::base::{Error, ErrorKind, Result, RwGuard, close};
 use crate::context::{
-    Generation, Gpu, Green, InProgress, KeepsSpares, Progress, Queue, Role, SpareLock, SparesOpen,
-    StreamId, Timeline,
+    DeviceState, Generation, Green, InProgress, KeepsSpares, Progress, Queue, Role, SpareLock,
+    SparesOpen, StreamId, Timeline,
 };
 use crate::graph::capture::Capture;
 
@@ -33,7 +33,7 @@ use crate::graph::capture::Capture;
 pub struct Stream {
     state: Arc<StreamState>,
     /// `None` in a buffer's reference, and in its clones.
-    _handles: Option<Arc<Handles>>,
+    _handles: Option<Arc<StreamHandles>>,
 }
 
 /// Aligned so that two streams' reference counts share no cache line.
@@ -71,9 +71,9 @@ impl Drop for StreamState {
 }
 
 /// Shared by the handles that the user has.
-struct Handles(SparesOpen<StreamState>);
+struct StreamHandles(SparesOpen<StreamState>);
 
-impl Drop for Handles {
+impl Drop for StreamHandles {
     fn drop(&mut self) {
         // What a callback dropped may be all that keeps the stream now.
         self.0.owner().queue.gpu().shared().run_deferred();
@@ -164,7 +164,7 @@ impl Stream {
             capture,
             device: device.clone(),
         });
-        Self { _handles: Some(Arc::new(Handles(SparesOpen::new(&state)))), state }
+        Self { _handles: Some(Arc::new(StreamHandles(SparesOpen::new(&state)))), state }
     }
 
     #[inline(always)]
@@ -348,7 +348,7 @@ impl Stream {
     }
 
     #[inline]
-    pub(crate) fn gpu(&self) -> &Gpu {
+    pub(crate) fn gpu(&self) -> &DeviceState {
         self.state.queue.gpu()
     }
 

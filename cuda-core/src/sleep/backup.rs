@@ -56,9 +56,9 @@ const PIECE: u64 = 64 * MIB as u64;
 
 /// What some addresses are to hold on waking, in address order.
 #[derive(Default)]
-pub(crate) struct Backup(Vec<(Span, Contents)>);
+pub(crate) struct Backup(Vec<(Span, SavedContents)>);
 
-enum Contents {
+enum SavedContents {
     Pageable(Vec<u8>),
     Pinned(Arc<Lease>),
     Zeros,
@@ -130,7 +130,7 @@ impl Backup {
                         Self::save_in(entered, staging, store, parts)
                     })
                 }
-                _ => Ok(Self(parts.into_iter().map(|part| (part, Contents::Zeros)).collect())),
+                _ => Ok(Self(parts.into_iter().map(|part| (part, SavedContents::Zeros)).collect())),
             }
         }
     }
@@ -158,7 +158,7 @@ impl Backup {
         let filled = |(mut room, span): (Vec<u8>, Span)| {
             // SAFETY: the download has written every byte.
             unsafe { room.set_len(extent(&span).1) };
-            (span, Contents::Pageable(room))
+            (span, SavedContents::Pageable(room))
         };
         Ok(Self(saved.into_iter().map(filled).collect()))
     }
@@ -184,7 +184,9 @@ impl Backup {
         let slabs = store.slabs()?;
         let lease = |span: Span| Ok((span.clone(), Arc::new(slabs.obtain(extent(&span).1)?)));
         let room_for = |span: Span| pieces(span).map(lease).collect::<Result<Copies>>();
-        let (mut to_copy, mut held, mut newly_frozen) = (Copies::new(), Copies::new(), Vec::new());
+        let mut to_copy = Copies::new();
+        let mut held = Copies::new();
+        let mut newly_frozen = Vec::new();
         for mut rest in parts {
             for (span, frozen) in staging.frozen().within(&rest) {
                 // Another name for the same memory may have been frozen too.
@@ -215,10 +217,14 @@ impl Backup {
             })
             .inspect_err(|_| std::mem::forget(to_copy.clone()))??;
         }
-        newly_frozen.into_iter().for_each(|(frozen, copies)| store.remember(frozen, copies));
+        for (frozen, copies) in newly_frozen {
+            store.remember(frozen, copies);
+        }
         held.extend(to_copy);
         held.sort_unstable_by_key(|(span, _)| span.start);
-        Ok(Self(held.into_iter().map(|(span, lease)| (span, Contents::Pinned(lease))).collect()))
+        Ok(Self(
+            held.into_iter().map(|(span, lease)| (span, SavedContents::Pinned(lease))).collect(),
+        ))
     }
 
     /// Writes the contents to as much of their addresses as `runs` cover, which are in address order
@@ -245,13 +251,13 @@ impl Backup {
             unsafe {
                 for &((to, bytes), offset, contents) in &parts {
                     match contents {
-                        Contents::Zeros => queue.raw().fill_u8(to, 0, bytes)?,
-                        Contents::Pinned(lease) => queue.raw().copy(
+                        SavedContents::Zeros => queue.raw().fill_u8(to, 0, bytes)?,
+                        SavedContents::Pinned(lease) => queue.raw().copy(
                             lease.address().byte_add(offset as usize),
                             to,
                             bytes,
                         )?,
-                        Contents::Pageable(saved) => {
+                        SavedContents::Pageable(saved) => {
                             let source = Source::Slice(&saved[offset as usize..][..bytes]);
                             uploads.push(Upload { source, to });
                         }
@@ -265,7 +271,7 @@ impl Backup {
             Ok(outcome) => outcome.map(|()| kept),
             Err(error) => {
                 let leases = self.0.iter().filter_map(|(_, contents)| match contents {
-                    Contents::Pinned(lease) => Some(lease.clone()),
+                    SavedContents::Pinned(lease) => Some(lease.clone()),
                     _ => None,
                 });
                 std::mem::forget((kept, Vec::from_iter(leases)));
@@ -276,7 +282,7 @@ impl Backup {
 
     /// Drops it on several threads. Giving pages back takes one about as long as the wake did.
     pub(crate) fn release(self) {
-        let is_pageable = |(_, contents): &&(_, _)| matches!(contents, Contents::Pageable(_));
+        let is_pageable = |(_, contents): &&(_, _)| matches!(contents, SavedContents::Pageable(_));
         let bytes: u64 = self.0.iter().filter(is_pageable).map(|(span, _)| length(span)).sum();
         let pace = Threads::Scoped.pace((bytes / PIECE) as usize * MIB);
         _ = pace.share_out(self.0.into_iter(), |pieces| {

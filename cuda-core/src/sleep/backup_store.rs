@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use crate::backing::{FrozenSpan, Lease, PinnedSlabs};
 use crate::base::{Mutex, OutOfMemoryCause, Rank, Result};
-use crate::context::{Entered, Gpu};
+use crate::context::{DeviceState, Entered};
 use crate::fit::Span;
 
 /// Addresses, with their contents.
@@ -20,12 +20,12 @@ pub(crate) struct BackupStore {
 }
 
 impl BackupStore {
-    pub(crate) fn new(gpu: &Gpu, cap: usize) -> Self {
+    pub(crate) fn new(gpu: &DeviceState, cap: usize) -> Self {
         let slabs = PinnedSlabs::new(gpu, "a host backup", cap);
         Self { slabs, frozen: Mutex::new(Rank::Owner, FxHashMap::default()) }
     }
 
-    pub(crate) fn gpu(&self) -> &Gpu {
+    pub(crate) fn gpu(&self) -> &DeviceState {
         self.slabs.gpu()
     }
 
@@ -45,7 +45,8 @@ impl BackupStore {
         bytes: usize,
         save: impl FnOnce() -> Result<R>,
     ) -> Result<R> {
-        let (slabs, gpu) = (self.slabs()?, self.gpu());
+        let slabs = self.slabs()?;
+        let gpu = self.gpu();
         let before = slabs.known_usage();
         // Past the cap, the cap is the error to give.
         let grows = bytes > before.cached && bytes <= slabs.cap.saturating_sub(before.live);

@@ -10,7 +10,7 @@ use crate::runtime::Device;
 /// share it, and it may serve several arenas, virtual buffers and page pools at once.
 ///
 /// The first sleep pins what it needs, which is slow. From then on, sleeps and wakes run at the speed
-/// of the link. It goes on holding each [`Frozen`](crate::Frozen) buffer until that is dropped, so
+/// of PCIe. It goes on holding each [`Frozen`](crate::Frozen) buffer until that is dropped, so
 /// those are not copied again.
 ///
 /// ```

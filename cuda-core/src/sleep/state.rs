@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use super::{Backup, Keep};
 use crate::base::{Error, ErrorKind, FairRwLock, Mutex, Rank, Result, RwGuard, slow_path};
-use crate::context::{DeferredCalls, Entered, Gate, Gpu, Guarded, Phase, Teardown, Timeline};
+use crate::context::{
+    DeferredCalls, DeferredDrop, DeviceState, Entered, Gate, Phase, Teardown, Timeline,
+};
 use crate::memory::Loan;
 
 /// What differs between the things that sleep. One thread at a time calls it, with no lock held.
@@ -34,8 +36,8 @@ pub(crate) struct SleepState {
     gate: Arc<Gate>,
     /// Held for the whole of a sleep or a wake.
     changing: FairRwLock,
-    backup: Guarded<Mutex<Backup>>,
-    gpu: Gpu,
+    backup: DeferredDrop<Mutex<Backup>>,
+    gpu: DeviceState,
 }
 
 impl Teardown for Mutex<Backup> {
@@ -43,11 +45,11 @@ impl Teardown for Mutex<Backup> {
 }
 
 impl SleepState {
-    pub(crate) fn new(gpu: &Gpu) -> Self {
+    pub(crate) fn new(gpu: &DeviceState) -> Self {
         Self {
             gate: Arc::default(),
             changing: FairRwLock::default(),
-            backup: gpu.guard(Mutex::new(Rank::Owner, Backup::default())),
+            backup: gpu.deferred_drop(Mutex::new(Rank::Owner, Backup::default())),
             gpu: gpu.clone(),
         }
     }

@@ -42,7 +42,8 @@ fn a_sleep_passes_an_operation_on_other_memory(
     thread::scope(|scope| {
         let (graph, stream, sleeper) = (&mut graph, &stream, &sleeper);
         let sleep = move || {
-            let replay = matches!(held, Held::Replay).then(|| scope.spawn(|| graph.replay(stream)));
+            let replay = move || Graph::replay(graph, stream);
+            let replay = matches!(held, Held::Replay).then(|| scope.spawn(replay));
             // For the replay to get in line. If it has not, the test only proves less.
             thread::sleep(Duration::from_millis(20));
             (sleeper.sleep(SleepContents::Save), replay)

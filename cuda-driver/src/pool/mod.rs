@@ -89,7 +89,7 @@ impl MemoryPool {
 impl Context {
     /// The device's default pool, which is never destroyed.
     ///
-    /// The first lookup reserves twice the device's memory in address space, for good.
+    /// The first lookup reserves twice the device's memory in address space, forever.
     pub fn default_pool(&self) -> Result<MemoryPool> {
         let mut raw = null_mut();
         // SAFETY: `raw` is writable, and the default pool lives as long as the driver.

@@ -7,7 +7,7 @@
 //! A lane runs no work. At each free it is made to wait for the program's stream, so the arena gives
 //! the block to another lane only once its last use is over. On its own lane the block is reused at
 //! once, which the program's stream puts in order. Nothing need be queued at an allocation, since the
-//! arena makes no stream wait: what it takes from other lanes has been finished with.
+//! arena makes no stream wait: what it takes from other lanes is no longer in use.
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicU64, Ordering};

@@ -17,7 +17,7 @@ mod torch;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use cuda_core::{MemoryStats, Error, ErrorKind, Result, SleepContents};
+pub use cuda_core::{Error, ErrorKind, MemoryStats, Result, SleepContents};
 use hook::Hook;
 
 /// Waits for each device, and gives all the hook's memory back to it. Addresses are kept.

@@ -72,7 +72,7 @@ impl PendingFrees {
     }
 
     /// Says whether an allocation that failed when `freed` had been freed is worth another try, and
-    /// blocks until it is. It waits only for the first `added`, so other threads cannot keep it for good.
+    /// blocks until it is. It waits only for the first `added`, so other threads cannot keep it forever.
     pub(crate) fn wait(&self, driver: &Driver, freed: u64, added: u64) -> Result<bool> {
         while lock(&self.queue).iter().any(|free| free.number < added) {
             self.poll(driver, usize::MAX)?;

@@ -17,8 +17,10 @@ use source::Source;
 const SOURCES: &str = "cuda-core/src";
 /// These import from no other folder, except that `fit` may use `base`.
 const STANDALONE: [&str; 2] = ["base", "fit"];
-const FOLDERS: [&str; 12] =
-    ["base", "fit", "context", "backing", "runtime", "memory", "alloc", "arena", "sleep", "ops", "graph", "ext"];
+const FOLDERS: [&str; 12] = [
+    "base", "fit", "context", "backing", "runtime", "memory", "alloc", "arena", "sleep", "ops",
+    "graph", "ext",
+];
 const ROOT_FILES: [&str; 2] = ["lib.rs", "compile_fail.rs"];
 
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -4,10 +4,10 @@ use cuda_driver::{Access, DeviceId, Location};
 
 use super::state::PoolState;
 use crate::base::{Error, ErrorKind, MemoryKind, Result};
-use crate::context::Gpu;
+use crate::context::DeviceState;
 
 impl PoolState {
-    pub(super) fn access(&self, device: &Gpu) -> Result<Access> {
+    pub(super) fn access(&self, device: &DeviceState) -> Result<Access> {
         self.check_driver(device)?;
         if self.kind() == MemoryKind::Managed {
             return Ok(Access::ReadWrite);
@@ -15,8 +15,9 @@ impl PoolState {
         Ok(self.raw().access(device.location())?)
     }
 
-    pub(super) fn set_access(&self, peer: &Gpu, access: Access) -> Result<()> {
-        let (before, location) = (self.access(peer)?, peer.location());
+    pub(super) fn set_access(&self, peer: &DeviceState, access: Access) -> Result<()> {
+        let before = self.access(peer)?;
+        let location = peer.location();
         if location == self.gpu().location() || self.kind() == MemoryKind::Managed {
             return match access {
                 Access::ReadWrite => Ok(()),
@@ -49,7 +50,9 @@ impl PoolState {
         if self.kind() != MemoryKind::Managed
             && let Err(error) = peers.iter().try_for_each(&mut grant)
         {
-            changed.into_iter().for_each(|(at, before)| _ = self.change_access(at, before));
+            for (at, before) in changed {
+                _ = self.change_access(at, before);
+            }
             return Err(error);
         }
         Ok(peers)
@@ -64,14 +67,14 @@ impl PoolState {
     }
 
     #[cold]
-    pub(super) fn check_peer(&self, peer: &Gpu) -> Result<()> {
+    pub(super) fn check_peer(&self, peer: &DeviceState) -> Result<()> {
         if self.access(peer)? == Access::ReadWrite {
             return Ok(());
         }
         Err(Error::invalid("the stream's device cannot write this pool; call Pool::set_access"))
     }
 
-    fn check_driver(&self, other: &Gpu) -> Result<()> {
+    fn check_driver(&self, other: &DeviceState) -> Result<()> {
         if other.driver() != self.gpu().driver() {
             return Err(Error::invalid("the pool and the device belong to different drivers"));
         }

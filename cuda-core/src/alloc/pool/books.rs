@@ -13,7 +13,7 @@ pub(super) const FREE_PADDING: usize = 4 * MIB;
 /// How many streams are remembered before the idle ones are forgotten.
 const FEW_STREAMS: usize = 64;
 
-pub(crate) struct Books {
+pub(crate) struct PoolBooks {
     cap: Cap,
     padding: usize,
     /// Brought up to date only when the bytes in use fall or are read, so a failed request leaves
@@ -35,7 +35,7 @@ fn padding(bytes: usize) -> usize {
     bytes.wrapping_neg() % GRAIN
 }
 
-impl Books {
+impl PoolBooks {
     pub(super) fn new(cap: Option<usize>) -> Self {
         Self {
             cap: Cap::new(cap),

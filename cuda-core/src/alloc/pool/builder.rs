@@ -7,7 +7,7 @@ use cuda_driver::{DeviceAttribute, HandleTypes, Location, NumaNode, PoolLimit, P
 use super::books::FREE_PADDING;
 use super::{Pool, PoolState};
 use crate::base::{Error, ErrorKind, MemoryKind, Result};
-use crate::context::{Gpu, Label, pool_addresses};
+use crate::context::{DeviceState, Label, pool_addresses};
 use crate::runtime::Device;
 
 /// Marks a [`PoolBuilder`] or a [`PagePoolBuilder`](crate::PagePoolBuilder) whose cap is yet to be
@@ -47,7 +47,7 @@ pub(super) struct Options {
 }
 
 /// What to ask of the driver.
-pub(super) struct Plan {
+pub(super) struct PoolPlan {
     pub(super) properties: PoolProperties,
     /// The address space that the pool will reserve.
     pub(super) addresses: usize,
@@ -136,7 +136,7 @@ impl PoolBuilder<CapDecided> {
 
 impl Pool {
     /// A pool that the device itself may own.
-    pub(crate) fn owned_by(gpu: &Gpu, cap: usize) -> Result<Self> {
+    pub(crate) fn owned_by(gpu: &DeviceState, cap: usize) -> Result<Self> {
         PoolState::create(gpu, Options::device(Some(cap))).map(|state| Self::new(state, None))
     }
 }
@@ -152,7 +152,7 @@ impl Options {
         }
     }
 
-    pub(super) fn plan(&self, gpu: &Gpu) -> Result<Plan> {
+    pub(super) fn plan(&self, gpu: &DeviceState) -> Result<PoolPlan> {
         self.check(gpu)?;
         let total = gpu.device().total_memory()?;
         let takes_limit =
@@ -165,10 +165,10 @@ impl Options {
         if self.kind == MemoryKind::Managed {
             properties = properties.managed();
         }
-        Ok(Plan { properties: properties.handle_types(self.handle_types), addresses })
+        Ok(PoolPlan { properties: properties.handle_types(self.handle_types), addresses })
     }
 
-    fn check(&self, gpu: &Gpu) -> Result<()> {
+    fn check(&self, gpu: &DeviceState) -> Result<()> {
         if self.cap == Some(0) {
             return Err(Error::invalid("a pool's cap cannot be zero; for no cap, use uncapped()"));
         }
@@ -181,7 +181,7 @@ impl Options {
         Ok(())
     }
 
-    fn location(&self, gpu: &Gpu) -> Result<Location> {
+    fn location(&self, gpu: &DeviceState) -> Result<Location> {
         if self.kind != MemoryKind::Pinned {
             return Ok(gpu.location());
         }

@@ -11,10 +11,10 @@ use crate::base::{Error, MemoryKind, Mutex, Rank, Result, close};
 use crate::memory::MemoryResource;
 
 /// Every guard in the process, oldest first. Those of one device are all of one thread.
-static CLAIMS: Mutex<Vec<Claim>> = Mutex::new(Rank::CurrentPools, Vec::new());
+static CLAIMS: Mutex<Vec<CurrentPoolEntry>> = Mutex::new(Rank::CurrentPools, Vec::new());
 static CLAIM_ENDED: Condvar = Condvar::new();
 
-struct Claim {
+struct CurrentPoolEntry {
     id: u64,
     thread: ThreadId,
     pool: Pool,
@@ -63,14 +63,14 @@ impl Pool {
             ));
         }
         let thread = thread::current().id();
-        let is_taken = |claims: &mut Vec<Claim>| {
+        let is_taken = |claims: &mut Vec<CurrentPoolEntry>| {
             claims.iter().any(|claim| claim.thread != thread && claim.pool.shares_device(self))
         };
         let mut claims =
             CLAIMS.lock_unless_forked(self.gpu().driver())?.wait_while(&CLAIM_ENDED, is_taken);
         self.set_current()?;
         let id = claims.last().map_or(0, |newest| newest.id + 1);
-        claims.push(Claim { id, thread, pool: self.clone() });
+        claims.push(CurrentPoolEntry { id, thread, pool: self.clone() });
         Ok(CurrentPool { pool: self.clone(), claim: Some(id), on_one_thread: PhantomData })
     }
 

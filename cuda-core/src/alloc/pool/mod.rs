@@ -18,7 +18,7 @@ pub use current::CurrentPool;
 pub(crate) use state::PoolState;
 
 use crate::base::{MemoryKind, MemoryStats, Result, Usage, close};
-use crate::context::{Drops, Gpu, Label, SparesOpen};
+use crate::context::{DeviceState, Drops, Label, SparesOpen};
 use crate::memory::{Allocation, MemoryResource};
 use crate::runtime::{Device, Stream};
 
@@ -187,7 +187,7 @@ impl Pool {
         Ok(())
     }
 
-    pub(crate) fn gpu(&self) -> &Gpu {
+    pub(crate) fn gpu(&self) -> &DeviceState {
         self.state.gpu()
     }
 }

@@ -6,15 +6,15 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use cuda_driver::{Access, DevicePtr, HandleTypes, Location, MemoryPool, PoolCounter};
 
-use super::books::{Books, StreamWithPendingFrees};
-use super::builder::{Options, Plan};
+use super::books::{PoolBooks, StreamWithPendingFrees};
+use super::builder::{Options, PoolPlan};
 use super::teardown::DroppedPool;
 use crate::base::{
     Error, ErrorKind, MemoryHolder, MemoryKind, MemoryStats, Mutex, Rank, Result, Shortage, Usage,
 };
 use crate::context::{
-    Cache, Drops, Entered, Gpu, HostClaim, KeepsSpares, LARGE_ON_HOST, LedgerEntry, SpareLock,
-    pool_addresses,
+    Cache, DeviceState, Drops, Entered, HostClaim, KeepsSpares, LARGE_ON_HOST, LedgerEntry,
+    SpareLock, pool_addresses,
 };
 use crate::memory::{Allocation, Devices, Extent, FreeWhen, Freed, Owner, Readiness};
 use crate::runtime::{Device, Stream};
@@ -24,7 +24,7 @@ const DEFAULT_POOL: &str = "the driver's default pool";
 pub(crate) struct PoolState {
     /// Taken by the drop.
     raw: Option<MemoryPool>,
-    pub(super) books: SpareLock<Books>,
+    pub(super) books: SpareLock<PoolBooks>,
     options: Options,
     name: &'static str,
     /// Other devices that have been given access.
@@ -40,14 +40,14 @@ pub(crate) struct PoolState {
     pub(super) is_stand_in: bool,
     /// Its address space. The driver's default pool has none to give back, and is never destroyed.
     entry: Option<LedgerEntry>,
-    gpu: Gpu,
+    gpu: DeviceState,
     /// Keeps the device's ledger the same one while the pool exists.
     device: Option<Device>,
 }
 
 impl PoolState {
-    pub(super) fn create(gpu: &Gpu, options: Options) -> Result<Self> {
-        let Plan { properties, addresses } = options.plan(gpu)?;
+    pub(super) fn create(gpu: &DeviceState, options: Options) -> Result<Self> {
+        let PoolPlan { properties, addresses } = options.plan(gpu)?;
         let name = options.name();
         gpu.note_pool();
         gpu.shared().run_deferred();
@@ -67,13 +67,13 @@ impl PoolState {
         let raw = gpu.reserve_addresses(&gpu.enter()?, DEFAULT_POOL, addresses, |context| {
             context.default_pool()
         })?;
-        gpu.ledger().enter_for_good(DEFAULT_POOL, addresses);
+        gpu.ledger().enter_forever(DEFAULT_POOL, addresses);
         let state = Self::new(gpu, raw, Options::device(None), DEFAULT_POOL, None);
         Ok(state.keeping_open(device.clone()))
     }
 
     fn new(
-        gpu: &Gpu,
+        gpu: &DeviceState,
         raw: MemoryPool,
         options: Options,
         name: &'static str,
@@ -81,7 +81,7 @@ impl PoolState {
     ) -> Self {
         Self {
             raw: Some(raw),
-            books: SpareLock::new(Rank::PoolBooks, Books::new(options.cap)),
+            books: SpareLock::new(Rank::PoolBooks, PoolBooks::new(options.cap)),
             options,
             name,
             peers: Mutex::new(Rank::PoolPeers, Vec::new()),
@@ -112,7 +112,7 @@ impl PoolState {
         self.raw()
     }
 
-    pub(super) fn gpu(&self) -> &Gpu {
+    pub(super) fn gpu(&self) -> &DeviceState {
         &self.gpu
     }
 
@@ -260,15 +260,15 @@ impl PoolState {
                 self.books.with(|books| books.add_frees(&queue, bytes));
             }
         }
-        self.books.with(Books::note_pruned);
+        self.books.with(PoolBooks::note_pruned);
     }
 }
 
 impl KeepsSpares for PoolState {
-    type State = Books;
+    type State = PoolBooks;
 
     #[inline(always)]
-    fn spare_lock(&self) -> &SpareLock<Books> {
+    fn spare_lock(&self) -> &SpareLock<PoolBooks> {
         &self.books
     }
 
@@ -301,7 +301,7 @@ impl Owner for PoolState {
         // SAFETY: `freed` shows that the allocation is gone and the stream ordered. The teardown
         // synchronises the stream, because it is in the books.
         queue.gpu().call(entered, |_| unsafe { queue.raw().free(freed.address()) })?;
-        let prunes = |books: &mut Books| books.note_free(queue, freed.bytes()).then_some(());
+        let prunes = |books: &mut PoolBooks| books.note_free(queue, freed.bytes()).then_some(());
         if let Some(((), pool)) = SpareLock::give(self, prunes) {
             pool.process_finished_frees(entered);
         }

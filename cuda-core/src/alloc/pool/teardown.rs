@@ -4,7 +4,7 @@ use cuda_driver::{Access, Location, MemoryPool, PoolCounter};
 
 use super::books::StreamWithPendingFrees;
 use crate::base::{Error, ErrorKind, Result};
-use crate::context::{Entered, Gpu, LedgerEntry, Teardown, Ticket, first_pending};
+use crate::context::{DeviceState, Entered, LedgerEntry, Teardown, Ticket, first_pending};
 use crate::runtime::Device;
 
 /// A pool that nothing refers to any more. Dropping this destroys it once all of its frees have run.
@@ -19,7 +19,7 @@ pub(super) struct DroppedPool {
     /// No stream has used it, so no other thread's wait can be visiting it.
     pub(super) is_unused: bool,
     pub(super) peers: Vec<Location>,
-    pub(super) gpu: Gpu,
+    pub(super) gpu: DeviceState,
     pub(super) _device: Option<Device>,
 }
 

@@ -121,7 +121,8 @@ impl<T: Pod> VirtualBufferBuilder<T> {
 
         let staging = stream.device().staging().clone();
         let sleep = SleepState::new(stream.gpu());
-        let (label, gate) = (self.label.clone(), sleep.gate().clone());
+        let label = self.label.clone();
+        let gate = sleep.gate().clone();
         let backing = Backing::new(supply, grants, alignment, addresses, label, staging, gate);
         let buffer = backing.empty_buffer(stream)?;
         if let Some(pages) = backing.supply.pool() {
@@ -162,7 +163,8 @@ impl<T: Pod> VirtualBufferBuilder<T> {
                 && holder != device.id()
                 && !device.context().device().can_access_peer(holder)?
             {
-                let (from, to) = (device.id().ordinal(), holder.ordinal());
+                let from = device.id().ordinal();
+                let to = holder.ordinal();
                 let problem = format!("device {from} has no peer_access to device {to}'s memory");
                 return Err(Error::of(ErrorKind::NotSupported, problem));
             }

@@ -8,7 +8,7 @@ use cuda_driver::{DeviceAttribute, HandleTypes, Location, PhysicalMemory, Physic
 use super::page_pool::Pages;
 use super::space::HOLDER;
 use crate::base::{Error, ErrorKind, MemoryHolder, MemoryKind, Result, Shortage, Usage, slow_path};
-use crate::context::{Entered, Gpu};
+use crate::context::{DeviceState, Entered};
 
 /// The options that buffers and page pools share, as the user gave them.
 #[derive(Debug, Clone, Copy, Default)]
@@ -54,7 +54,7 @@ pub(super) use chunk_setters;
 /// A kind of chunk that the device has agreed to.
 #[derive(Debug)]
 pub(super) struct ChunkSpec {
-    pub(super) gpu: Gpu,
+    pub(super) gpu: DeviceState,
     pub(super) location: Location,
     pub(super) size: usize,
     pub(super) granularity: usize,
@@ -116,7 +116,7 @@ impl Drop for Placeholder {
 }
 
 impl ChunkOptions {
-    pub(super) fn resolve(&self, gpu: &Gpu) -> Result<ChunkSpec> {
+    pub(super) fn resolve(&self, gpu: &DeviceState) -> Result<ChunkSpec> {
         let location = self.location.unwrap_or_else(|| gpu.location());
         self.check_combination(location)?;
         let (device, ceiling) = match location {

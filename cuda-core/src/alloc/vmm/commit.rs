@@ -15,9 +15,9 @@ use super::space::Run;
 use crate::backing::{MappedRun, ReplaceError};
 use crate::base::{Error, ErrorKind, Result};
 use crate::context::{Entered, Phase};
-use crate::memory::{Bar, Resource};
+use crate::memory::{Blocked, Resource};
 
-pub(super) const BROKEN: Bar = Bar(
+pub(super) const BROKEN: Blocked = Blocked(
     ErrorKind::Other,
     "the virtual buffer has lost its memory, which the driver would not map again; drop it",
 );
@@ -50,7 +50,8 @@ impl<T: Pod> VirtualBuffer<T> {
     /// host, or [`ErrorKind::InUse`] for one that has been exported. The buffer is then unchanged.
     pub fn decommit(&mut self, range: impl RangeBounds<usize>) -> Result<()> {
         let (entered, _pass) = self.begin_change()?;
-        let (bytes, size) = (self.bytes_of(range)?, self.chunk_size());
+        let bytes = self.bytes_of(range)?;
+        let size = self.chunk_size();
         self.check_may_share_chunk()?;
         let is_to_end = bytes.end == self.view().byte_len();
         let end = if is_to_end { self.chunk_count() } else { bytes.end / size };
@@ -96,7 +97,8 @@ impl<T: Pod> VirtualBuffer<T> {
     /// unchanged.
     pub fn commit(&mut self, range: impl RangeBounds<usize>) -> Result<()> {
         let (entered, _pass) = self.begin_change()?;
-        let (bytes, size) = (self.bytes_of(range)?, self.chunk_size());
+        let bytes = self.bytes_of(range)?;
+        let size = self.chunk_size();
         let chunks = self.narrow(bytes.start / size..bytes.end.div_ceil(size), Option::is_none);
         if bytes.is_empty() || chunks.is_empty() {
             return Ok(());
@@ -106,7 +108,9 @@ impl<T: Pod> VirtualBuffer<T> {
             Vec::from_iter(self.backing.space().run.chunks[chunks.clone()].iter().map(memory_of));
         let lacking = held.iter().filter(|memory| memory.is_none()).count();
         let new = self.supply().take(&entered, lacking, self.mapped_bytes() / size)?;
-        let (mut unused, mut memories, mut recycled) = (new.iter(), Vec::new(), Vec::new());
+        let mut unused = new.iter();
+        let mut memories = Vec::new();
+        let mut recycled = Vec::new();
         for memory in held {
             memories.push(memory.unwrap_or_else(|| {
                 let chunk = unused.next().expect("there is a new chunk for each that is lacking");
@@ -120,7 +124,9 @@ impl<T: Pod> VirtualBuffer<T> {
 
         let run = &mut self.backing.space().run;
         let places = run.chunks[chunks].iter_mut().filter(|chunk| chunk.is_none());
-        places.zip(new).for_each(|(place, chunk)| *place = Some(chunk));
+        for (place, chunk) in places.zip(new) {
+            *place = Some(chunk);
+        }
         run.uncommitted -= lacking;
         self.backing.note_run(run);
         Ok(())
@@ -165,7 +171,8 @@ impl<T: Pod> VirtualBuffer<T> {
         recycled: &[usize],
         note: impl FnOnce(&Resource),
     ) -> Result<()> {
-        let (resource, backing) = (self.buffer.allocation().resource(), &self.backing);
+        let resource = self.buffer.allocation().resource();
+        let backing = &self.backing;
         resource.while_unused(entered, || {
             let _remapping = backing.gate.lock_for_remapping();
             let space = &mut *backing.space();
@@ -179,7 +186,7 @@ impl<T: Pod> VirtualBuffer<T> {
                 }
                 Err(ReplaceError::Unchanged(error)) => Err(error),
                 Err(ReplaceError::CutShort(error)) => {
-                    resource.set_bar(Some(BROKEN));
+                    resource.set_blocked(Some(BROKEN));
                     backing.gate.set_phase(Phase::Broken);
                     space.run = Run::default();
                     backing.note_run(&mut space.run);

@@ -26,7 +26,7 @@ pub enum Growth {
 
 /// What stands behind new elements.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Pages {
+enum Commitment {
     Committed,
     Uncommitted,
 }
@@ -34,7 +34,7 @@ enum Pages {
 /// What a buffer will be like after a grow.
 #[derive(Clone, Copy)]
 struct Goal {
-    pages: Pages,
+    pages: Commitment,
     len: usize,
     /// In whole chunks.
     bytes: usize,
@@ -67,7 +67,7 @@ impl<T: Pod> VirtualBuffer<T> {
     /// would have to move while a graph holds it. The buffer is then unchanged.
     pub fn grow(&mut self, count: usize) -> Result<Growth> {
         let (entered, _pass) = self.begin_change()?;
-        let goal = self.goal(count, Pages::Committed)?;
+        let goal = self.goal(count, Commitment::Committed)?;
         match self.addresses_in_place(&entered, goal) {
             Ok(addresses) => {
                 self.prepare(&entered, goal, addresses).map(|ready| self.extend(ready))
@@ -81,7 +81,7 @@ impl<T: Pod> VirtualBuffer<T> {
     /// # Errors
     /// Also [`ErrorKind::InUse`] if the addresses that follow the reservation are taken.
     pub fn grow_in_place(&mut self, count: usize) -> Result<Growth> {
-        self.prepare_in_place(count, Pages::Committed).map(|ready| self.extend(ready))
+        self.prepare_in_place(count, Commitment::Committed).map(|ready| self.extend(ready))
     }
 
     /// Like [`VirtualBuffer::grow_in_place`], and the new chunks take no memory until they are
@@ -91,7 +91,7 @@ impl<T: Pod> VirtualBuffer<T> {
     /// Also [`ErrorKind::NotSupported`] for a buffer on the host.
     pub fn grow_uncommitted(&mut self, count: usize) -> Result<Growth> {
         self.check_may_share_chunk()?;
-        self.prepare_in_place(count, Pages::Uncommitted).map(|ready| self.extend(ready))
+        self.prepare_in_place(count, Commitment::Uncommitted).map(|ready| self.extend(ready))
     }
 
     /// Grows each buffer in place by `count` elements, or else leaves them all as they were.
@@ -116,17 +116,18 @@ impl<T: Pod> VirtualBuffer<T> {
         buffers: impl IntoIterator<Item = &'a mut Self>,
         count: usize,
     ) -> Result<()> {
-        let prepare =
-            |buffer: &'a mut Self| Ok((buffer.prepare_in_place(count, Pages::Committed)?, buffer));
+        let prepare = |buffer: &'a mut Self| {
+            Ok((buffer.prepare_in_place(count, Commitment::Committed)?, buffer))
+        };
         for (ready, buffer) in buffers.into_iter().map(prepare).collect::<Result<Vec<_>>>()? {
             buffer.extend(ready);
         }
         Ok(())
     }
 
-    fn goal(&self, count: usize, pages: Pages) -> Result<Goal> {
+    fn goal(&self, count: usize, pages: Commitment) -> Result<Goal> {
         let has_room = self.view().byte_len() < self.chunk_count() * self.chunk_size();
-        if (count > 0 && has_room && pages == Pages::Committed)
+        if (count > 0 && has_room && pages == Commitment::Committed)
             && self.backing.space().run.chunks.last().is_some_and(Option::is_none)
         {
             return Err(Error::invalid("the buffer would grow into a chunk that is not committed"));
@@ -137,7 +138,7 @@ impl<T: Pod> VirtualBuffer<T> {
         Ok(Goal { pages, len, bytes: byte_size::<T>(len)?.next_multiple_of(self.chunk_size()) })
     }
 
-    fn prepare_in_place(&self, count: usize, pages: Pages) -> Result<Extension> {
+    fn prepare_in_place(&self, count: usize, pages: Commitment) -> Result<Extension> {
         let (entered, _pass) = self.begin_change()?;
         let goal = self.goal(count, pages)?;
         let addresses = self
@@ -153,11 +154,13 @@ impl<T: Pod> VirtualBuffer<T> {
         entered: &Entered,
         goal: Goal,
     ) -> Result<Option<Addresses>, Blocked> {
-        let (reserved, gpu) = (self.address_space(), self.backing.gpu());
+        let reserved = self.address_space();
+        let gpu = self.backing.gpu();
         if goal.bytes <= reserved {
             return Ok(None);
         }
-        let (addresses, least) = (self.backing.space().addresses.clone(), goal.bytes - reserved);
+        let addresses = self.backing.space().addresses.clone();
+        let least = goal.bytes - reserved;
         let mut bytes = least.max(reserved);
         loop {
             match addresses.extended(gpu.context(entered), bytes) {
@@ -172,7 +175,8 @@ impl<T: Pod> VirtualBuffer<T> {
     }
 
     fn explain(&self, entered: &Entered, blocked: Blocked, goal: Goal) -> Error {
-        let (reserved, needed) = (self.address_space(), goal.bytes);
+        let reserved = self.address_space();
+        let needed = goal.bytes;
         match blocked {
             Blocked::Taken => Error::of(
                 ErrorKind::InUse,
@@ -195,8 +199,10 @@ impl<T: Pod> VirtualBuffer<T> {
         goal: Goal,
         addresses: Option<Addresses>,
     ) -> Result<Extension> {
-        let (held, size) = (self.chunk_count(), self.chunk_size());
-        let (count, mut run) = ((goal.bytes / size).saturating_sub(held), Run::default());
+        let held = self.chunk_count();
+        let size = self.chunk_size();
+        let count = (goal.bytes / size).saturating_sub(held);
+        let mut run = Run::default();
         if count > 0 {
             let memories;
             (run, memories) = self.take_chunks(entered, count, goal.pages)?;
@@ -218,16 +224,16 @@ impl<T: Pod> VirtualBuffer<T> {
         &self,
         entered: &Entered,
         count: usize,
-        pages: Pages,
+        pages: Commitment,
     ) -> Result<(Run, Vec<Arc<PhysicalMemory>>)> {
         let take =
             |count| self.supply().take(entered, count, self.mapped_bytes() / self.chunk_size());
         let uncommitted = || std::iter::repeat_with(|| None).take(count);
         let placeholder = self.backing.space().run.placeholder.as_ref().map(|it| it.memory.clone());
         let run = match (pages, placeholder) {
-            (Pages::Committed, _) => Run::of(take(count)?.into_iter().map(Some), None),
-            (Pages::Uncommitted, None) => Run::of(uncommitted(), take(1)?.pop()),
-            (Pages::Uncommitted, Some(memory)) => {
+            (Commitment::Committed, _) => Run::of(take(count)?.into_iter().map(Some), None),
+            (Commitment::Uncommitted, None) => Run::of(uncommitted(), take(1)?.pop()),
+            (Commitment::Uncommitted, Some(memory)) => {
                 return Ok((Run::of(uncommitted(), None), vec![memory; count]));
             }
         };
@@ -237,7 +243,8 @@ impl<T: Pod> VirtualBuffer<T> {
 
     fn extend(&mut self, ready: Extension) -> Growth {
         let mut space = self.backing.space();
-        let (held, size) = (space.run.chunks.len(), self.chunk_size());
+        let held = space.run.chunks.len();
+        let size = self.chunk_size();
         // A grow adds chunks that are all committed, or none of them.
         let uncommitted = held * size..(held + ready.run.uncommitted) * size;
         self.allocation().resource().note_uncommitted(uncommitted);
@@ -252,7 +259,8 @@ impl<T: Pod> VirtualBuffer<T> {
 
     fn relocate(&mut self, entered: &Entered, goal: Goal) -> Result<()> {
         self.check_no_graph("move to find more addresses")?;
-        let (backing, held) = (self.backing.clone(), self.chunk_count());
+        let backing = self.backing.clone();
+        let held = self.chunk_count();
         let gpu = backing.gpu();
         let reserve =
             |bytes| Reservation::reserve(gpu.context(entered), bytes, backing.alignment, None);

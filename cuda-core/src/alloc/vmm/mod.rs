@@ -161,7 +161,9 @@ impl<T: Pod> VirtualBuffer<T> {
         self.zero_tail(&entered)?;
         let run = &mut self.backing.space().run;
         let handles = run.memories().map(|memory| export(&memory)).collect::<Result<_>>()?;
-        run.chunks.iter_mut().flatten().for_each(|chunk| chunk.leaves_pool = true);
+        for chunk in run.chunks.iter_mut().flatten() {
+            chunk.leaves_pool = true;
+        }
         self.exported = true;
         Ok(handles)
     }

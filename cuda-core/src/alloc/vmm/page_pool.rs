@@ -14,7 +14,7 @@ use crate::backing::Staging;
 use crate::base::{
     Cap, Error, FairRwLock, MemoryHolder, Mutex, Rank, Result, Shortage, Usage, close, slow_path,
 };
-use crate::context::{Cache, Drops, Entered, Guarded, Label, Teardown, push_weak};
+use crate::context::{Cache, DeferredDrop, Drops, Entered, Label, Teardown, push_weak};
 use crate::runtime::Device;
 use crate::sleep::SleepState;
 
@@ -60,7 +60,7 @@ static_assertions::assert_impl_all!(PagePoolBuilder: Send, Sync);
 #[derive(Debug)]
 pub(super) struct Pages {
     pub(super) spec: ChunkSpec,
-    pub(super) stock: Guarded<Mutex<Stock>>,
+    pub(super) stock: DeferredDrop<Mutex<Stock>>,
     /// Shared by the threads that are creating or releasing chunks. It is taken and let go under
     /// that lock.
     in_flight: FairRwLock,
@@ -118,7 +118,7 @@ impl PagePoolBuilder<CapDecided> {
         }
         let cap = Cap::new(Some(most_chunks * spec.size));
         let stock = Stock { buffers: Vec::new(), idle: Vec::new(), cap };
-        let stock = spec.gpu.guard(Mutex::new(Rank::PagePool, stock));
+        let stock = spec.gpu.deferred_drop(Mutex::new(Rank::PagePool, stock));
         let staging = self.device.staging().clone();
         let sleep = SleepState::new(&spec.gpu);
         let pages =
@@ -195,8 +195,8 @@ impl Pages {
             if stock.cap.charge(lacking.saturating_mul(size)) {
                 break (stock, lacking);
             }
-            let (usage, is_changing) =
-                (self.usage(&stock), self.in_flight.is_held_by_another_thread());
+            let usage = self.usage(&stock);
+            let is_changing = self.in_flight.is_held_by_another_thread();
             drop(stock);
             if is_changing {
                 self.in_flight.wait_for_holders(Duration::MAX);
@@ -261,7 +261,8 @@ impl Cache for Pages {
     }
 
     fn release_idle(&self, entered: &Entered) -> Result<usize> {
-        let (gpu, _span) = (&self.spec.gpu, slow_path!("trim", holder = NAME));
+        let gpu = &self.spec.gpu;
+        let _span = slow_path!("trim", holder = NAME);
         gpu.call(entered, |_| {
             let mut stock = self.stock.lock();
             let idle = std::mem::take(&mut stock.idle);

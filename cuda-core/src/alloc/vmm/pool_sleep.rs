@@ -21,7 +21,7 @@ impl PagePool {
         self.0.sleep(contents.into())
     }
 
-    /// Like [`PagePool::sleep`], and saves the contents in `backup`, at the speed of the link.
+    /// Like [`PagePool::sleep`], and saves the contents in `backup`, at the speed of PCIe.
     pub fn sleep_to(&self, backup: &HostBackup) -> Result<()> {
         self.0.sleep(Keep::In(backup.store()))
     }

@@ -11,12 +11,12 @@ use super::space::{Backing, HOLDER, Run, map};
 use crate::backing::Staging;
 use crate::base::{ErrorKind, Result};
 use crate::context::{Entered, Pass, Phase};
-use crate::memory::{Bar, note_discard};
+use crate::memory::{Blocked, note_discard};
 use crate::sleep::{Backup, HostBackup, Keep, SleepContents, SleepingMemory};
 
-const ASLEEP: Bar = Bar(ErrorKind::Asleep, "the virtual buffer is asleep; wake it first");
-pub(super) const POOL_ASLEEP: Bar =
-    Bar(ErrorKind::Asleep, "the page pool is asleep; wake it first");
+const ASLEEP: Blocked = Blocked(ErrorKind::Asleep, "the virtual buffer is asleep; wake it first");
+pub(super) const POOL_ASLEEP: Blocked =
+    Blocked(ErrorKind::Asleep, "the page pool is asleep; wake it first");
 
 /// Saves the committed elements of buffers that no work uses, and that nothing changes meanwhile.
 pub(super) fn save(
@@ -25,11 +25,14 @@ pub(super) fn save(
     keep: Keep<'_>,
     buffers: &[Arc<Backing>],
 ) -> Result<Backup> {
-    let (mut spans, mut runs) = (Vec::new(), Vec::new());
+    let mut spans = Vec::new();
+    let mut runs = Vec::new();
     for buffer in buffers {
-        let (mut space, size) = (buffer.space(), buffer.supply.spec().size as u64);
+        let mut space = buffer.space();
+        let size = buffer.supply.spec().size as u64;
         let start = space.addresses.start().as_raw();
-        let (end, starts) = (start + space.bytes as u64, (start..).step_by(size as usize));
+        let end = start + space.bytes as u64;
+        let starts = (start..).step_by(size as usize);
         let committed = starts.zip(&space.run.chunks).filter(|(_, chunk)| chunk.is_some());
         spans.extend(committed.map(|(start, _)| start..end.min(start + size)));
         // Taken out, so that no lock is held while the copies are waited for.
@@ -44,7 +47,9 @@ pub(super) fn save(
         &spans,
         runs.iter().flat_map(|(_, run)| run.mappings()),
     );
-    runs.into_iter().for_each(|(buffer, run)| buffer.space().run.mapped = run);
+    for (buffer, run) in runs {
+        buffer.space().run.mapped = run;
+    }
     saved
 }
 
@@ -79,7 +84,9 @@ pub(super) fn restore(
     woken.sort_unstable_by_key(|(_, run, _)| run.mapped.start());
     let mapped = woken.iter_mut().map(|(_, run, _)| std::mem::take(&mut run.mapped)).collect();
     let (mapped, mut woken) = backup.restore(entered, staging, mapped, woken)?;
-    woken.iter_mut().zip(mapped).for_each(|((_, run, _), mapped)| run.mapped = mapped);
+    for ((_, run, _), mapped) in woken.iter_mut().zip(mapped) {
+        run.mapped = mapped;
+    }
     for (buffer, run, _) in woken.iter().filter(|(.., has_other_grants)| *has_other_grants) {
         run.mapped.set_access(&buffer.grants)?;
     }
@@ -144,7 +151,7 @@ impl<T: Pod> VirtualBuffer<T> {
         self.sleep_keeping(contents.into())
     }
 
-    /// Like [`VirtualBuffer::sleep`], and saves the contents in `backup`, at the speed of the link.
+    /// Like [`VirtualBuffer::sleep`], and saves the contents in `backup`, at the speed of PCIe.
     pub fn sleep_to(&mut self, backup: &HostBackup) -> Result<()> {
         self.sleep_keeping(Keep::In(backup.store()))
     }
@@ -196,7 +203,7 @@ impl<T: Pod> SleepingMemory for VirtualBuffer<T> {
 
     /// A replay on another thread needs no borrow of the buffer.
     fn set_asleep(&self, is_asleep: bool) {
-        self.allocation().resource().set_bar(is_asleep.then_some(ASLEEP));
+        self.allocation().resource().set_blocked(is_asleep.then_some(ASLEEP));
     }
 
     fn wait_until_unused(&self, entered: &Entered) -> Result<()> {

@@ -11,7 +11,9 @@ use super::VirtualBuffer;
 use super::chunks::{Chunk, Placeholder, Supply};
 use crate::backing::{Addresses, Grant, MappedRun, Staging};
 use crate::base::{Guard, MemoryHolder, Mutex, Rank, Result, Usage};
-use crate::context::{Account, Entered, Gate, Gpu, Guarded, Label, LedgerEntry, Teardown};
+use crate::context::{
+    Account, DeferredDrop, DeviceState, Entered, Gate, Label, LedgerEntry, Teardown,
+};
 use crate::memory::{Allocation, Buffer, Devices, Extent, FreeWhen, Freed, Owner, Readiness};
 use crate::runtime::Stream;
 
@@ -21,7 +23,7 @@ pub(super) const HOLDER: &str = "a virtual buffer";
 /// The allocation's owner, so that a graph's share in the buffer keeps the mappings alive.
 #[derive(Debug)]
 pub(super) struct Backing {
-    space: Guarded<Mutex<Space>>,
+    space: DeferredDrop<Mutex<BufferSpace>>,
     pub(super) supply: Supply,
     pub(super) grants: Vec<Grant>,
     pub(super) alignment: usize,
@@ -35,7 +37,7 @@ pub(super) struct Backing {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Space {
+pub(super) struct BufferSpace {
     /// It starts where the addresses do.
     pub(super) run: Run,
     /// Adjacent, each a whole number of chunks.
@@ -46,7 +48,7 @@ pub(super) struct Space {
     pub(super) to_commit: Option<Vec<bool>>,
 }
 
-impl Teardown for Mutex<Space> {
+impl Teardown for Mutex<BufferSpace> {
     const DISTURBS_CAPTURES: bool = false;
 }
 
@@ -120,20 +122,22 @@ impl Backing {
         staging: Arc<Staging>,
         gate: Arc<Gate>,
     ) -> Arc<Self> {
-        let (gpu, holder) = (&supply.spec().gpu, supply.spec().holder(HOLDER, Usage::default()));
+        let gpu = &supply.spec().gpu;
+        let holder = supply.spec().holder(HOLDER, Usage::default());
         let is_nested = holder.is_nested || supply.pool().is_some();
         let account = gpu.open_account(MemoryHolder { label, is_nested, ..holder });
         let ledger = gpu.ledger().enter(HOLDER, addresses.bytes());
-        let space = Mutex::new(Rank::VirtualBuffer, Space { addresses, ..Space::default() });
-        let space = gpu.guard(space);
+        let space =
+            Mutex::new(Rank::VirtualBuffer, BufferSpace { addresses, ..BufferSpace::default() });
+        let space = gpu.deferred_drop(space);
         Arc::new(Self { space, supply, grants, alignment, ledger, account, gate, staging })
     }
 
-    pub(super) fn space(&self) -> Guard<'_, Space> {
+    pub(super) fn space(&self) -> Guard<'_, BufferSpace> {
         self.space.lock()
     }
 
-    pub(super) fn gpu(&self) -> &Gpu {
+    pub(super) fn gpu(&self) -> &DeviceState {
         &self.supply.spec().gpu
     }
 
@@ -180,7 +184,8 @@ impl Backing {
     /// A buffer of no elements, whose allocation is all the reserved addresses. So a graph holds
     /// even an empty one.
     pub(super) fn empty_buffer<T: Pod>(self: &Arc<Self>, stream: &Stream) -> Result<Buffer<T>> {
-        let (addresses, kind) = (self.space().addresses.clone(), self.supply.spec().kind());
+        let addresses = self.space().addresses.clone();
+        let kind = self.supply.spec().kind();
         let extent = Extent { address: addresses.start(), bytes: addresses.bytes(), kind };
         // SAFETY: this owns the range. The buffer never leaves its `VirtualBuffer`, and views reach
         // only its elements, of which there are none yet.
@@ -227,7 +232,7 @@ impl<T: Pod> VirtualBuffer<T> {
         self.backing.ledger.set(bytes);
         self.allocation().resource().set_element_bytes(space.bytes);
         // SAFETY: the elements are mapped, and a reservation is aligned for them. Chunks are unmapped
-        // only from past the elements, or behind a bar.
+        // only from past the elements, or while the buffer is blocked.
         unsafe { self.buffer.set_extent(start, bytes, len) };
     }
 

@@ -136,7 +136,8 @@ pub(super) fn write_holders(
     let mut groups = BTreeMap::<String, (usize, usize)>::new();
     for (name, held) in holders {
         let (count, bytes) = groups.entry(name).or_default();
-        (*count, *bytes) = (*count + 1, *bytes + held);
+        *count += 1;
+        *bytes += held;
     }
     let mut groups = Vec::from_iter(groups);
     groups.sort_by_key(|&(_, (_, bytes))| Reverse(bytes));
@@ -184,7 +185,8 @@ impl fmt::Display for Size {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         const UNITS: [&str; 7] = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
         let power = self.0.checked_ilog2().unwrap_or(0) / 10;
-        let (unit, name) = (1usize << (10 * power), UNITS[power as usize]);
+        let unit = 1usize << (10 * power);
+        let name = UNITS[power as usize];
         let decimals = if self.0.is_multiple_of(unit) { 0 } else { 2 };
         write!(f, "{:.decimals$} {name}", self.0 as f64 / unit as f64)
     }

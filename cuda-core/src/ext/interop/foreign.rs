@@ -8,7 +8,7 @@ use cuda_driver::DevicePtr;
 
 use crate::base::{ErrorKind, MemoryKind, Result};
 use crate::memory::{
-    Allocation, Bar, Buffer, Extent, FreeWhen, Freed, Owner, Readiness, ViewMut, byte_size,
+    Allocation, Blocked, Buffer, Extent, FreeWhen, Freed, Owner, Readiness, ViewMut, byte_size,
 };
 use crate::runtime::Stream;
 
@@ -42,11 +42,11 @@ pub unsafe fn with_foreign<T: Pod, R>(
     stream.driver().check_process()?;
     stream.queue().check_runs()?;
     let extent = Extent { address, bytes: byte_size::<T>(len)?, kind: MemoryKind::Device };
-    // SAFETY: the caller vouches for the memory, and `Loan` ends every use before the call does.
+    // SAFETY: the caller vouches for the memory, and `ForeignBorrow` ends every use before the call does.
     let memory =
         unsafe { Allocation::owned(stream, extent, Readiness::StreamOrdered, Arc::new(Lender)) };
     memory.resource().expose();
-    let mut loan = Loan { buffer: None, stream };
+    let mut loan = ForeignBorrow { buffer: None, stream };
     let outcome = work(loan.buffer.insert(Buffer::from_allocation(memory, len)?).view_mut());
     let ended = loan.end();
     outcome.and_then(|value| ended.map(|()| value))
@@ -65,12 +65,12 @@ impl Owner for Lender {
     }
 }
 
-struct Loan<'s, T: Pod> {
+struct ForeignBorrow<'s, T: Pod> {
     buffer: Option<Buffer<T>>,
     stream: &'s Stream,
 }
 
-impl<T: Pod> Loan<'_, T> {
+impl<T: Pod> ForeignBorrow<'_, T> {
     fn end(&mut self) -> Result<()> {
         let Some(mut buffer) = self.buffer.take() else { return Ok(()) };
         let in_graph = buffer.allocation().resource().use_by_graphs()?.is_some();
@@ -78,7 +78,7 @@ impl<T: Pod> Loan<'_, T> {
         let ordered =
             self.stream.outside_capture(|_| self.stream.acquire_access(buffer.view_mut().access()));
         let resource = buffer.allocation().resource();
-        resource.set_bar(Some(Bar(
+        resource.set_blocked(Some(Blocked(
             ErrorKind::InUse,
             "the graph uses borrowed memory that has been given back",
         )));
@@ -90,7 +90,7 @@ impl<T: Pod> Loan<'_, T> {
     }
 }
 
-impl<T: Pod> Drop for Loan<'_, T> {
+impl<T: Pod> Drop for ForeignBorrow<'_, T> {
     fn drop(&mut self) {
         self.stream.gpu().report(self.end());
     }

@@ -51,7 +51,8 @@ impl<'a> Group<'a> {
         operand: Operand<'_>,
         access: Option<Access<'_>>,
     ) -> Result<()> {
-        let (Member { stream: own, peers }, (memory, _)) = (self.members[index], operand);
+        let Member { stream: own, peers } = self.members[index];
+        let (memory, _) = operand;
         if memory.kind() == MemoryKind::Device && memory.device() != own.device().id() {
             return Err(Error::invalid(format!(
                 "the rank on device {} was given a buffer of device {}; copy it over first",
@@ -60,7 +61,8 @@ impl<'a> Group<'a> {
             )));
         }
         let loan = own.lend_access(access)?;
-        let (gate, mut passes) = (memory.resource().gate(), Vec::new());
+        let gate = memory.resource().gate();
+        let mut passes = Vec::new();
         let others = self.members.iter().map(|member| member.stream);
         for peer in others.filter(|other| peers.contains(&other.device().id())) {
             // The copy engine needs no grant to plain memory, for which NCCL enables access itself.
@@ -87,23 +89,23 @@ mod tests {
 
     use super::*;
     use crate::alloc::{Arena, PlainDevice};
-    use crate::backing::SleepContents;
     use crate::graph::Graph;
     use crate::memory::{Buffer, MemoryResource, Use};
     use crate::ops::Flag;
+    use crate::sleep::SleepContents;
 
-    type Rank = (Stream, Vec<DeviceId>);
+    type TestRank = (Stream, Vec<DeviceId>);
 
-    fn two_ranks(machine: MachineBuilder) -> Result<[Rank; 2]> {
+    fn two_ranks(machine: MachineBuilder) -> Result<[TestRank; 2]> {
         let driver = TestDriver::simulated(machine.devices(2).build()).unwrap();
-        let rank = |ordinal| -> Result<Rank> {
+        let rank = |ordinal| -> Result<TestRank> {
             let device = Device::open_with(driver.driver(), ordinal)?;
             Ok((device.new_stream()?, open_to_peers(&device)?))
         };
         Ok([rank(0)?, rank(1)?])
     }
 
-    fn group_of(ranks: &[Rank]) -> Result<Group<'_>> {
+    fn group_of(ranks: &[TestRank]) -> Result<Group<'_>> {
         Group::open(ranks.iter().map(|(stream, peers)| Member { stream, peers }).collect())
     }
 
@@ -115,8 +117,10 @@ mod tests {
     #[test]
     fn default_and_plain_memory_is_taken_and_other_memory_needs_its_grant() -> Result<()> {
         let ranks = two_ranks(Machine::builder())?;
-        let (here, there) = (&ranks[0].0, &ranks[1].0);
-        let (arena, group) = (Arena::builder(here.device()).build()?, group_of(&ranks)?);
+        let here = &ranks[0].0;
+        let there = &ranks[1].0;
+        let arena = Arena::builder(here.device()).build()?;
+        let group = group_of(&ranks)?;
         add_to_first(&group, &mut here.zeros(1)?)?;
         add_to_first(&group, &mut PlainDevice::new().alloc(here, 1)?)?;
         let error = add_to_first(&group, &mut there.zeros(1)?).unwrap_err();
@@ -138,8 +142,10 @@ mod tests {
     #[test]
     fn its_own_thread_cannot_take_the_memory_from_under_it() -> Result<()> {
         let ranks = two_ranks(Machine::builder())?;
-        let (here, there) = (&ranks[0].0, &ranks[1].0);
-        let (arena, mut buffer) = (here.device().arena()?, here.zeros::<u32>(1)?);
+        let here = &ranks[0].0;
+        let there = &ranks[1].0;
+        let arena = here.device().arena()?;
+        let mut buffer = here.zeros::<u32>(1)?;
         let mut graph = Graph::capture(here.device(), |it| it.fill(&mut buffer, 1))?;
         let group = group_of(&ranks)?;
         add_to_first(&group, &mut buffer)?;
@@ -159,9 +165,12 @@ mod tests {
     #[test]
     fn a_sleep_waits_for_the_group_and_then_for_every_rank() -> Result<()> {
         let ranks = two_ranks(Machine::builder())?;
-        let (here, there) = (&ranks[0].0, &ranks[1].0);
-        let (arena, mut buffer) = (here.device().arena()?, here.zeros::<u32>(1)?);
-        let (flag, group) = (Flag::new(there.device())?, group_of(&ranks)?);
+        let here = &ranks[0].0;
+        let there = &ranks[1].0;
+        let arena = here.device().arena()?;
+        let mut buffer = here.zeros::<u32>(1)?;
+        let flag = Flag::new(there.device())?;
+        let group = group_of(&ranks)?;
         add_to_first(&group, &mut buffer)?;
         std::thread::scope(|scope| {
             let sleeper = scope.spawn(|| arena.sleep(SleepContents::Save));

@@ -15,7 +15,9 @@ pub(super) fn write(history: &History, output: &mut impl Write) -> io::Result<()
             Action::OutOfMemory { .. } => continue,
         };
         let Record { id, bytes, address, site, .. } = record;
-        let (stream, time, address) = (streams.of(record), time.as_micros(), address.as_raw());
+        let stream = streams.of(record);
+        let time = time.as_micros();
+        let address = address.as_raw();
         let location = text_cell(&site.location.to_string());
         let tag = site.tag.as_deref().map(text_cell).unwrap_or_default();
         writeln!(output, "{action},{id},{bytes},{stream},{time},{address:#x},{location},{tag}")?;

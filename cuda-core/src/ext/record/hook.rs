@@ -57,7 +57,8 @@ impl SharedLog {
                 return Err(error);
             }
         };
-        let (address, liveness) = (allocation.start(), Liveness::of(&allocation));
+        let address = allocation.start();
+        let liveness = Liveness::of(&allocation);
         let record = Record { address, kind: allocation.kind(), ..request };
         let Some(id) = self.0.lock().allocated(record, liveness) else { return Ok(allocation) };
         Ok(allocation.with_guard(NoteFree { log: Arc::downgrade(&self.0), address, id }))

@@ -87,9 +87,11 @@ impl<'a, W: Write> Pickler<'a, W> {
             return self.put(&[LONG_BINGET, &index.to_le_bytes()]);
         }
         let fit = |count| u32::try_from(count).map_err(|_| io::Error::other("too much to pickle"));
-        let (length, index) = (fit(text.len())?, fit(self.memo.len())?);
+        let length = fit(text.len())?;
+        let index = fit(self.memo.len())?;
         self.memo.insert(text, index);
-        let (length, index) = (length.to_le_bytes(), index.to_le_bytes());
+        let length = length.to_le_bytes();
+        let index = index.to_le_bytes();
         self.put(&[BINUNICODE, &length, text.as_bytes(), LONG_BINPUT, &index])
     }
 

@@ -24,8 +24,8 @@ pub(super) fn write(history: &History, output: &mut impl Write) -> io::Result<()
 
     let start = history.started_at.duration_since(UNIX_EPOCH).unwrap_or_default();
     let steps = history.device_entries().flat_map(move |entry| {
-        let (stream, time_us) =
-            (streams.of(&entry.record), (start + entry.time).as_micros() as u64);
+        let stream = streams.of(&entry.record);
+        let time_us = (start + entry.time).as_micros() as u64;
         action_names(entry.action).iter().map(move |name| step(name, entry, stream, time_us))
     });
     let traces = (0..device).map(|_| Value::list([])).chain([Value::list(steps)]);
@@ -57,7 +57,9 @@ fn segment<'a>(
     live: impl Iterator<Item = &'a Record>,
 ) -> Value<'a> {
     let gap = |range: Range<u64>| (!range.is_empty()).then(|| block(range, None));
-    let (mut blocks, mut tiled_to, mut allocated) = (Vec::new(), range.start, 0);
+    let mut blocks = Vec::new();
+    let mut tiled_to = range.start;
+    let mut allocated = 0;
     for record in live {
         let start = record.address.as_raw();
         blocks.extend(gap(tiled_to..start));

@@ -33,16 +33,16 @@ impl Drop for TagsWanted {
 ///
 /// If no recorder is running when this is called, the tag is not even formatted.
 pub fn with_tag<R>(tag: impl Display, work: impl FnOnce() -> R) -> R {
-    struct Restore(Option<Arc<str>>);
+    struct OuterTag(Option<Arc<str>>);
 
-    impl Drop for Restore {
+    impl Drop for OuterTag {
         fn drop(&mut self) {
             replace(self.0.take());
         }
     }
 
     let _outer = (RECORDERS.load(Ordering::Relaxed) > 0)
-        .then(|| Restore(replace(Some(tag.to_string().into()))));
+        .then(|| OuterTag(replace(Some(tag.to_string().into()))));
     work()
 }
 

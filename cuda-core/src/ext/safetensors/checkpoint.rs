@@ -5,15 +5,15 @@ use std::fs::{File, Metadata};
 use std::path::{Path, PathBuf};
 
 use super::folder;
-use super::header::{self, Entry};
+use super::header::{self, TensorEntry};
 use super::index::Index;
-use super::names::{Name, Numbering, Role};
+use super::names::{FileRole, Name, Numbering};
 use crate::base::{Error, ErrorKind, Result};
 
 pub(super) struct Shard {
     pub(super) path: PathBuf,
     pub(super) file: File,
-    pub(super) entries: Vec<Entry>,
+    pub(super) entries: Vec<TensorEntry>,
     /// From before its header was read.
     metadata: Metadata,
 }
@@ -41,7 +41,7 @@ fn open_file(path: &Path) -> Result<Vec<Shard>> {
 fn check_unique(shards: &[Shard]) -> Result<()> {
     let mut holders = HashMap::new();
     for Shard { path, entries, .. } in shards {
-        for Entry { name, .. } in entries {
+        for TensorEntry { name, .. } in entries {
             if let Some(first) = holders.insert(name, path) {
                 return Err(Error::invalid(format!(
                     "the tensor {name:?} is given twice, in {first:?} and in {path:?}; the shards \
@@ -57,12 +57,12 @@ fn check_unique(shards: &[Shard]) -> Result<()> {
 fn check_series(path: &Path, index: &Index, shards: &[Shard]) -> Result<()> {
     let mut all = Vec::from_iter(index.shards.keys().filter_map(|it| Numbering::of(it)));
     all.dedup_by(|a, b| a.series == b.series);
-    let bytes: usize = shards.iter().flat_map(|shard| &shard.entries).map(Entry::bytes).sum();
+    let bytes: usize = shards.iter().flat_map(|shard| &shard.entries).map(TensorEntry::bytes).sum();
     // Some published models skip numbers.
     let has_every_byte = index.total_size.is_some_and(|total| total <= bytes as u64);
     for Numbering { series, .. } in all {
         let is_left_out = |name: &Name| {
-            matches!(&name.role, Role::Shard(shard) if shard.series == series)
+            matches!(&name.role, FileRole::Shard(shard) if shard.series == series)
                 && !index.shards.contains_key(&name.file)
         };
         let present = Name::all_in(&path.with_file_name("."))?.into_iter().find(is_left_out);

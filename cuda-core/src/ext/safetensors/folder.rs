@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::index::Index;
-use super::names::{Name, Role};
+use super::names::{FileRole, Name};
 use crate::base::{Error, ErrorKind, Result};
 
 /// The stems under which transformers and diffusers save a model.
@@ -26,7 +26,8 @@ pub(super) fn find_in(folder: &Path) -> Result<PathBuf> {
     let candidates = candidates(folder, &names)?;
     let chosen = only_checkpoint(folder, &candidates).map_err(|error| {
         let is_other = |name: &&Name| !candidates.iter().any(|it| it.file == name.file);
-        let others = names.iter().filter(is_other).filter(|it| !matches!(it.role, Role::Shard(_)));
+        let others =
+            names.iter().filter(is_other).filter(|it| !matches!(it.role, FileRole::Shard(_)));
         match Vec::from_iter(others.map(|name| &name.file))[..] {
             [] => error,
             ref others => error.about(format_args!("passing over {others:?}")),
@@ -65,7 +66,7 @@ fn candidates<'a>(folder: &Path, names: &'a [Name]) -> Result<Vec<&'a Name>> {
 }
 
 fn only_checkpoint<'a>(folder: &Path, names: &[&'a Name]) -> Result<&'a Path> {
-    let indexes = Vec::from_iter(names.iter().filter(|name| matches!(name.role, Role::Index)));
+    let indexes = Vec::from_iter(names.iter().filter(|name| matches!(name.role, FileRole::Index)));
     let mut listed = BTreeMap::new();
     for index in &indexes {
         listed.extend(Index::read(&folder.join(&index.file))?.shards);
@@ -79,12 +80,12 @@ fn only_checkpoint<'a>(folder: &Path, names: &[&'a Name]) -> Result<&'a Path> {
         own.any(|index| time(shard) <= time(index))
     };
     let mut checkpoints = Vec::from_iter(names.iter().filter(|name| match name.role {
-        Role::Index => true,
-        Role::Whole => !listed.contains_key(&name.file),
-        Role::Shard(_) => !listed.contains_key(&name.file) && !is_left_over(name),
+        FileRole::Index => true,
+        FileRole::Whole => !listed.contains_key(&name.file),
+        FileRole::Shard(_) => !listed.contains_key(&name.file) && !is_left_over(name),
     }));
     checkpoints.dedup_by(|a, b| match (&a.role, &b.role) {
-        (Role::Shard(a), Role::Shard(b)) => a.series == b.series,
+        (FileRole::Shard(a), FileRole::Shard(b)) => a.series == b.series,
         _ => false,
     });
 
@@ -95,7 +96,7 @@ fn only_checkpoint<'a>(folder: &Path, names: &[&'a Name]) -> Result<&'a Path> {
         )));
     };
     match role {
-        Role::Shard(shard) if !shard.is_the_only_one() => {
+        FileRole::Shard(shard) if !shard.is_the_only_one() => {
             let missing = shard.series.first_missing(names.iter().map(|name| &name.file));
             let missing = missing.map(|name| format!(", nor {name:?}")).unwrap_or_default();
             let problem =

@@ -17,14 +17,14 @@ pub(super) const MAX_HEADER_BYTES: u64 = 100_000_000;
 const LENGTH_BYTES: u64 = size_of::<u64>() as u64;
 
 /// A tensor whose bytes lie within its file.
-pub(super) struct Entry {
+pub(super) struct TensorEntry {
     pub(super) name: String,
     pub(super) info: TensorInfo,
     /// From the start of the file.
     pub(super) offset: u64,
 }
 
-impl Entry {
+impl TensorEntry {
     pub(super) fn bytes(&self) -> usize {
         self.info.data_offsets.1 - self.info.data_offsets.0
     }
@@ -39,8 +39,9 @@ pub(super) fn open_regular(path: &Path) -> Result<File> {
 }
 
 /// The tensors, in the order of their bytes.
-pub(super) fn read(mut file: &File) -> Result<Vec<Entry>> {
-    let (size, mut length) = (file.metadata()?.len(), [0; LENGTH_BYTES as usize]);
+pub(super) fn read(mut file: &File) -> Result<Vec<TensorEntry>> {
+    let size = file.metadata()?.len();
+    let mut length = [0; LENGTH_BYTES as usize];
     if size < LENGTH_BYTES {
         return Err(Error::invalid(format!("{size} bytes are too few for a safetensors file")));
     }
@@ -73,7 +74,7 @@ pub(super) fn read(mut file: &File) -> Result<Vec<Entry>> {
         members(json).map_err(|error| Error::invalid(format!("in its header, {error}")))?;
     described.remove("__metadata__");
     let parse = |(name, json): (String, &RawValue)| match entry(json, data_start, size) {
-        Ok((info, offset)) => Ok(Entry { name, info, offset }),
+        Ok((info, offset)) => Ok(TensorEntry { name, info, offset }),
         Err(problem) => Err(Error::invalid(format!("the tensor {name:?} {problem}"))),
     };
     let mut entries: Vec<_> = described.into_iter().map(parse).collect::<Result<_>>()?;

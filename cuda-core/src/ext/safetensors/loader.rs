@@ -6,7 +6,7 @@ use std::path::Path;
 
 use super::Tensor;
 use super::checkpoint::{self, Shard};
-use super::header::Entry;
+use super::header::TensorEntry;
 use crate::base::{MIB, Result};
 use crate::fit::ALIGNMENT;
 use crate::memory::{Buffer, MemoryResource};
@@ -30,13 +30,13 @@ pub struct Loader<'a> {
     batch: usize,
 }
 
-type Placed<'a> = (&'a Shard, &'a Entry);
+type ShardEntry<'a> = (&'a Shard, &'a TensorEntry);
 
-fn room_for((_, entry): &Placed<'_>) -> usize {
+fn room_for((_, entry): &ShardEntry<'_>) -> usize {
     entry.bytes().next_multiple_of(ALIGNMENT as usize)
 }
 
-fn describe((shard, entry): &Placed<'_>) -> String {
+fn describe((shard, entry): &ShardEntry<'_>) -> String {
     format!("{}: the tensor {:?}", shard.path.display(), entry.name)
 }
 
@@ -81,10 +81,11 @@ impl<'a> Loader<'a> {
         let placed =
             shards.iter().flat_map(|shard| shard.entries.iter().map(move |it| (shard, it)));
         let placed = Vec::from_iter(placed);
-        let (mut slabs, mut rest) = (Vec::new(), &placed[..]);
+        let mut slabs = Vec::new();
+        let mut rest = &placed[..];
         while let [first, others @ ..] = rest {
             let mut bytes = room_for(first);
-            let fits = |next: &&Placed<'_>| {
+            let fits = |next: &&ShardEntry<'_>| {
                 let fits = bytes + room_for(next) <= SLAB;
                 bytes += if fits { room_for(next) } else { 0 };
                 fits
@@ -104,9 +105,11 @@ impl<'a> Loader<'a> {
 
         let mut tensors = BTreeMap::new();
         for (slab, group) in slabs {
-            let (slab, mut start) = (slab.freeze()?, 0);
-            for tensor @ (_, Entry { name, info, .. }) in group {
-                let (dtype, shape) = (info.dtype, info.shape.clone());
+            let slab = slab.freeze()?;
+            let mut start = 0;
+            for tensor @ (_, TensorEntry { name, info, .. }) in group {
+                let dtype = info.dtype;
+                let shape = info.shape.clone();
                 let bytes = slab.slice(start..start + tensor.1.bytes())?;
                 tensors.insert(name.clone(), Tensor { name: name.clone(), dtype, shape, bytes });
                 start += room_for(tensor);
@@ -116,11 +119,14 @@ impl<'a> Loader<'a> {
         Ok(tensors)
     }
 
-    fn read(&mut self, slabs: &mut [(Buffer<u8>, &[Placed<'_>])], total: usize) -> Result<()> {
-        let (mut slabs, mut done) = (slabs.iter_mut().peekable(), 0);
+    fn read(&mut self, slabs: &mut [(Buffer<u8>, &[ShardEntry<'_>])], total: usize) -> Result<()> {
+        let mut slabs = slabs.iter_mut().peekable();
+        let mut done = 0;
         while slabs.peek().is_some() {
             (self.progress)(done, total);
-            let (mut reads, mut tensors, mut bytes) = (Vec::new(), Vec::new(), 0);
+            let mut reads = Vec::new();
+            let mut tensors = Vec::new();
+            let mut bytes = 0;
             while let Some((slab, group)) = slabs.next_if(|_| bytes < self.batch) {
                 let mut free = slab.view_mut();
                 for tensor @ (shard, entry) in *group {

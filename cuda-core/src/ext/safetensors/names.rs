@@ -11,10 +11,10 @@ pub(super) struct Name {
     pub(super) stem: String,
     /// Such as `fp16`, or empty.
     pub(super) variant: String,
-    pub(super) role: Role,
+    pub(super) role: FileRole,
 }
 
-pub(super) enum Role {
+pub(super) enum FileRole {
     Whole,
     Index,
     Shard(Numbering),
@@ -49,13 +49,13 @@ impl Name {
         let text = file.to_string_lossy();
         let (unnumbered, role) = match (text.rsplit_once('.')?.1, Numbering::of(&file)) {
             ("json", _) if text.contains(".safetensors.") && text.contains(".index.") => {
-                (text.to_string(), Role::Index)
+                (text.to_string(), FileRole::Index)
             }
-            ("safetensors", None) => (text.to_string(), Role::Whole),
+            ("safetensors", None) => (text.to_string(), FileRole::Whole),
             ("safetensors", Some(numbering)) => {
                 let Series { before, after, .. } = &numbering.series;
                 let extension = after.find('.').map_or("", |dot| &after[dot..]);
-                (format!("{before}{extension}"), Role::Shard(numbering))
+                (format!("{before}{extension}"), FileRole::Shard(numbering))
             }
             _ => return None,
         };
@@ -73,7 +73,8 @@ impl Numbering {
         let (start, end) = text.rsplit_once("-of-")?;
         let (before, number) = start.rsplit_once('-')?;
         let count = end.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()?;
-        let (before, after) = (before.to_owned(), end.to_owned());
+        let before = before.to_owned();
+        let after = end.to_owned();
         let series = Series { before, digits: number.len(), after, count };
         Some(Self { number: number.parse().ok()?, series })
     }

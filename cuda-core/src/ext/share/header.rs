@@ -86,7 +86,8 @@ impl Fields<'_> {
         if self.next()? != MAGIC {
             return Err(malformed("it does not start with FRLX"));
         }
-        let (version, len) = (u16::from_le_bytes(self.next()?), u16::from_le_bytes(self.next()?));
+        let version = u16::from_le_bytes(self.next()?);
+        let len = u16::from_le_bytes(self.next()?);
         if version != VERSION {
             let problem = format!("the export has version {version}, but only {VERSION} is known");
             return Err(Error::of(ErrorKind::NotSupported, problem));
@@ -165,7 +166,8 @@ impl Header {
             return Err(malformed(problem));
         }
         // A field that a kind does not use is zero.
-        let (no_handle, no_pool) = (self.handle == NO_HANDLE, self.pool == 0);
+        let no_handle = self.handle == NO_HANDLE;
+        let no_pool = self.pool == 0;
         let needed = match kind {
             ExportKind::Pool if no_handle && chunk_size == 0 => 1,
             ExportKind::PoolBuffer if bytes > 0 && chunk_size == 0 => 0,

@@ -14,7 +14,7 @@ use cuda_driver::{Access, DeviceMemory, DevicePtr, MemoryPool};
 use super::header::Place;
 use super::{Export, ExportKind, Header, refused_as};
 use crate::base::{Error, MemoryKind, Mutex, Rank, Result, Shortage, close};
-use crate::context::{Guarded, LedgerEntry, Teardown, pool_addresses};
+use crate::context::{DeferredDrop, LedgerEntry, Teardown, pool_addresses};
 use crate::memory::{Allocation, Buffer, Extent, FreeWhen, Freed, Owner, Readiness};
 use crate::runtime::{Device, Stream};
 
@@ -42,7 +42,7 @@ static IMPORTED: Mutex<Vec<Import>> = Mutex::new(Rank::ImportedPools, Vec::new()
 /// # Ok::<(), cuda_core::Error>(())
 /// ```
 #[derive(Debug, Clone)]
-pub struct ImportedPool(Arc<Guarded<Claim>>);
+pub struct ImportedPool(Arc<DeferredDrop<ImportRef>>);
 
 static_assertions::assert_impl_all!(ImportedPool: Send, Sync);
 
@@ -61,7 +61,7 @@ struct Import {
 
 /// One count on an [`Import`].
 #[derive(Debug)]
-struct Claim {
+struct ImportRef {
     /// The address that is the driver's handle.
     handle: usize,
     header: Header,
@@ -91,7 +91,7 @@ impl Export {
     pub unsafe fn import_pool(&self, device: &Device) -> Result<ImportedPool> {
         let header = *self.header_for(ExportKind::Pool, device)?;
         let handle = self.claim_pool(device)?;
-        let claim = Claim { handle, header, device: device.clone() };
+        let claim = ImportRef { handle, header, device: device.clone() };
         if header.place == Place::Host {
             claim.with(|import| {
                 import.pool.set_access(device.location(), Access::ReadWrite)?;
@@ -99,7 +99,7 @@ impl Export {
                 Ok(())
             })?;
         }
-        Ok(ImportedPool(Arc::new(device.gpu().guard(claim))))
+        Ok(ImportedPool(Arc::new(device.gpu().deferred_drop(claim))))
     }
 
     fn claim_pool(&self, device: &Device) -> Result<usize> {
@@ -154,7 +154,8 @@ impl ImportedPool {
         stream: &Stream,
         export: &Export,
     ) -> Result<Buffer<T>> {
-        let (stream, claim) = (stream.for_allocation()?, &self.0);
+        let stream = stream.for_allocation()?;
+        let claim = &self.0;
         let header = export.header_for(ExportKind::PoolBuffer, stream.device())?;
         let (bytes, len) = header.size_in::<T>()?;
         if (header.process, header.pool) != (claim.header.process, claim.header.pool) {
@@ -191,7 +192,7 @@ impl ImportedPool {
     }
 }
 
-impl Claim {
+impl ImportRef {
     fn with<R>(&self, work: impl FnOnce(&mut Import) -> Result<R>) -> Result<R> {
         let mut imports = IMPORTED.lock();
         let index = position(&imports, self.handle, &self.device);
@@ -216,7 +217,7 @@ impl Import {
     }
 }
 
-impl Owner for Guarded<Claim> {
+impl Owner for DeferredDrop<ImportRef> {
     fn free_when(&self) -> FreeWhen {
         FreeWhen::Idle
     }
@@ -226,9 +227,9 @@ impl Owner for Guarded<Claim> {
     }
 }
 
-impl Teardown for Claim {}
+impl Teardown for ImportRef {}
 
-impl Drop for Claim {
+impl Drop for ImportRef {
     fn drop(&mut self) {
         let mut imports = IMPORTED.lock();
         let Some(index) = position(&imports, self.handle, &self.device) else { return };

@@ -34,11 +34,13 @@ pub unsafe fn import_ipc<T: Pod>(
     byte_offset: usize,
     len: usize,
 ) -> Result<Buffer<T>> {
-    let (stream, handle, bytes) = (stream.for_allocation()?, parse(handle)?, byte_size::<T>(len)?);
+    let stream = stream.for_allocation()?;
+    let handle = parse(handle)?;
+    let bytes = byte_size::<T>(len)?;
     let gpu = stream.gpu();
     // SAFETY: the caller vouches for the memory, and the driver checks the handle.
     let open = |context: &_| unsafe { ImportedMemory::open(context, &handle) };
-    let memory = gpu.guard(gpu.enter_and_call(open).map_err(explain)?);
+    let memory = gpu.deferred_drop(gpu.enter_and_call(open).map_err(explain)?);
     let size = memory.size();
     if byte_offset.checked_add(bytes).is_none_or(|end| end > size) {
         return Err(Error::invalid(format!(

@@ -83,7 +83,8 @@ impl Export {
         if bytes == 0 {
             return Buffer::from_allocation(Allocation::empty(stream, MemoryKind::Device), 0);
         }
-        let (gpu, count) = (stream.gpu(), self.descriptors.len());
+        let gpu = stream.gpu();
+        let count = self.descriptors.len();
         let entered = &gpu.enter()?;
         let size = usize::try_from(self.header.chunk_size).map_err(malformed)?;
         let total = size.checked_mul(count).ok_or_else(|| malformed("its size overflows"))?;

@@ -86,7 +86,8 @@ impl Header {
 impl Export {
     fn new(header: Header, descriptors: Vec<OwnedFd>) -> Result<Self> {
         header.check()?;
-        let (claimed, found) = (header.descriptors, descriptors.len());
+        let claimed = header.descriptors;
+        let found = descriptors.len();
         if claimed as usize != found {
             return Err(malformed(format!("it counts {claimed} descriptors, but has {found}")));
         }
@@ -139,7 +140,8 @@ impl Export {
 
     /// The header, if it is of `kind` and `device` can import it.
     fn header_for(&self, kind: ExportKind, device: &Device) -> Result<&Header> {
-        let (header, here) = (&self.header, device.uuid()?);
+        let header = &self.header;
+        let here = device.uuid()?;
         if header.kind != kind {
             return Err(Error::invalid(format!("the export is {}, not {kind}", header.kind)));
         }

@@ -51,7 +51,8 @@ impl Export {
         socket.read_exact(&mut bytes[PREFIX_LEN..]).map_err(cut_short)?;
         let header = Header::decode(&bytes)?;
 
-        let (count, mut descriptors) = (header.descriptors as usize, Vec::new());
+        let count = header.descriptors as usize;
+        let mut descriptors = Vec::new();
         while descriptors.len() < count {
             descriptors.extend(receive_batch(socket, BATCH.min(count - descriptors.len()))?);
         }
@@ -71,7 +72,8 @@ fn send_batch(socket: &UnixStream, batch: &[OwnedFd]) -> io::Result<()> {
 }
 
 fn receive_batch(socket: &UnixStream, expected: usize) -> Result<Vec<OwnedFd>> {
-    let (mut count, mut space) = ([0], [MaybeUninit::uninit(); CONTROL_LEN]);
+    let mut count = [0];
+    let mut space = [MaybeUninit::uninit(); CONTROL_LEN];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let flags = RecvFlags::CMSG_CLOEXEC;
     let received =
@@ -92,7 +94,8 @@ fn receive_batch(socket: &UnixStream, expected: usize) -> Result<Vec<OwnedFd>> {
         return Err(Error::of(ErrorKind::Io, problem));
     }
     if batch.len() != expected || usize::from(count[0]) != expected {
-        let (found, [said]) = (batch.len(), count);
+        let found = batch.len();
+        let [said] = count;
         return Err(malformed(format!(
             "{found} descriptors came as {said}, where {expected} were due"
         )));

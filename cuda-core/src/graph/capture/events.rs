@@ -10,9 +10,9 @@ use cuda_driver::{Event, Graph, Stream};
 use rustc_hash::FxHashMap;
 
 use crate::base::{Mutex, Rank, Result};
-use crate::context::Guarded;
+use crate::context::DeferredDrop;
 
-pub(crate) type SharedEvent = Arc<Guarded<Event>>;
+pub(crate) type SharedEvent = Arc<DeferredDrop<Event>>;
 
 /// By address. It is locked while the driver ends the capture.
 pub(crate) struct CapturedEvents(Mutex<FxHashMap<usize, SharedEvent>>);

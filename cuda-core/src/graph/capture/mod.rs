@@ -14,7 +14,7 @@ use std::time::Duration;
 use cuda_driver::StreamPriority;
 use events::CapturedEvents;
 pub(crate) use events::SharedEvent;
-pub(crate) use nodes::Nodes;
+pub(crate) use nodes::CapturedNodes;
 use rustc_hash::FxHashMap;
 pub(crate) use temporaries::Temporaries;
 
@@ -51,14 +51,16 @@ pub(crate) struct Capture {
     /// Where its temporaries come from.
     pub(crate) temporaries: Mutex<Option<Temporaries>>,
     /// The nodes that are more than captured work.
-    pub(crate) nodes: Mutex<Nodes>,
+    pub(crate) nodes: Mutex<CapturedNodes>,
 }
 
 impl Capture {
     /// Its streams are in the partition of `outside`, which the graph keeps.
     pub(crate) fn new(outside: Stream) -> Arc<Self> {
         let capture = Self::within(None, outside);
-        capture.outside.queue().green().inspect(|green| capture.keep(green));
+        if let Some(green) = capture.outside.queue().green() {
+            capture.keep(green);
+        }
         capture
     }
 
@@ -74,7 +76,7 @@ impl Capture {
             flag: parent.map_or_else(CaptureFlag::recording, |parent| parent.flag.clone()),
             parent: parent.cloned(),
             outer_node: OnceLock::new(),
-            nodes: Mutex::new(Rank::Capture, Nodes::default()),
+            nodes: Mutex::new(Rank::Capture, CapturedNodes::default()),
             forks: Mutex::new(Rank::Capture, Vec::new()),
             kept: Mutex::new(Rank::Capture, Kept::default()),
             events: CapturedEvents::default(),
@@ -162,7 +164,8 @@ impl Capture {
     }
 
     pub(crate) fn new_stream(self: &Arc<Self>) -> Result<Stream> {
-        let (device, role) = (self.outside.device(), Role::Capture(self.flag.clone()));
+        let device = self.outside.device();
+        let role = Role::Capture(self.flag.clone());
         let green = self.outside.queue().green();
         Stream::create(device, green, StreamPriority::DEFAULT, role, Some(self.clone()))
     }
@@ -184,7 +187,9 @@ impl Capture {
 
     /// Notes that the driver has stopped recording `streams`, which are all of the capture's.
     pub(crate) fn mark_ended<'a>(&self, streams: impl IntoIterator<Item = &'a Stream>) {
-        streams.into_iter().for_each(|stream| stream.timeline().forget_captured_work());
+        for stream in streams {
+            stream.timeline().forget_captured_work();
+        }
         self.flag.end();
     }
 }

@@ -13,7 +13,7 @@ use crate::ops::Grid;
 use crate::runtime::Stream;
 
 #[derive(Default)]
-pub(crate) struct Nodes {
+pub(crate) struct CapturedNodes {
     /// The launches that can be changed, by number.
     pub(in crate::graph) launches: FxHashMap<usize, (GraphNode, Grid)>,
     /// A child that is embedded twice has its own here twice.
@@ -26,7 +26,7 @@ pub(crate) struct Nodes {
     pub(in crate::graph) body_streams: Vec<Stream>,
 }
 
-impl Nodes {
+impl CapturedNodes {
     pub(in crate::graph) fn take(capture: &Capture) -> Self {
         std::mem::take(&mut capture.nodes.lock())
     }

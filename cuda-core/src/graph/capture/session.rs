@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use super::nodes::Nodes;
+use super::nodes::CapturedNodes;
 use super::{Capture, Temporaries};
 use crate::arena::GraphShare;
 use crate::base::{Error, ErrorKind, Result};
-use crate::context::{Guarded, Label};
+use crate::context::{DeferredDrop, Label};
 use crate::graph::conditional::Step;
 use crate::graph::exec::begin_capture;
 use crate::graph::resources::{Recorded, Resources, Shape};
@@ -17,7 +17,7 @@ use crate::runtime::Stream;
 struct Session {
     root: Stream,
     capture: Arc<Capture>,
-    share: Option<Guarded<GraphShare>>,
+    share: Option<DeferredDrop<GraphShare>>,
     is_open: bool,
 }
 
@@ -34,7 +34,7 @@ pub(in crate::graph) fn record<R, E: From<Error>>(
     temporaries: Temporaries,
     label: Label,
     work: impl FnOnce(&Stream) -> Result<R, E>,
-) -> Result<(Guarded<Recorded>, R), E> {
+) -> Result<(DeferredDrop<Recorded>, R), E> {
     let share = temporaries.arena().map(|arena| GraphShare::new(arena, label)).transpose()?;
     outside.gpu().context(&outside.gpu().enter()?).clone().with_open_capture(|| {
         let mut session = Session::begin(Capture::new(outside), Some(temporaries.clone()), share)?;
@@ -65,7 +65,7 @@ impl Session {
     fn begin(
         capture: Arc<Capture>,
         temporaries: Option<Temporaries>,
-        share: Option<Guarded<GraphShare>>,
+        share: Option<DeferredDrop<GraphShare>>,
     ) -> Result<Self> {
         let root = capture.new_stream()?;
         begin_capture(&root)?;
@@ -76,7 +76,8 @@ impl Session {
     /// Stops the driver's capture. Returns its streams, whether they were joined, and its graph.
     fn stop(&mut self) -> (Vec<Stream>, Result<()>, Result<cuda_driver::Graph>) {
         self.is_open = false;
-        let (mut streams, root) = (self.capture.seal(), self.root.queue());
+        let mut streams = self.capture.seal();
+        let root = self.root.queue();
         self.capture.used.wait_for_bodies();
         let joined = streams.iter().try_for_each(|branch| root.follow(branch.queue()));
         let graph = self.capture.events.end_capture(root.raw());
@@ -84,10 +85,11 @@ impl Session {
         (streams, joined, graph)
     }
 
-    fn end(&mut self) -> Result<Guarded<Recorded>> {
-        let ((mut streams, joined, graph), capture) = (self.stop(), &self.capture);
-        let Nodes { launches, host_nodes, has_conditionals, body_streams, .. } =
-            Nodes::take(capture);
+    fn end(&mut self) -> Result<DeferredDrop<Recorded>> {
+        let (mut streams, joined, graph) = self.stop();
+        let capture = &self.capture;
+        let CapturedNodes { launches, host_nodes, has_conditionals, body_streams, .. } =
+            CapturedNodes::take(capture);
         streams.extend(body_streams);
         capture.mark_ended(&streams);
         if let Some(mut share) = self.share.take() {
@@ -95,13 +97,15 @@ impl Session {
             capture.keep(&Arc::new(share));
         }
 
-        let (captured, temporaries) = (&capture.used, capture.temporaries.lock().take());
+        let captured = &capture.used;
+        let temporaries = capture.temporaries.lock().take();
         let broken_rule = temporaries.as_ref().and_then(Temporaries::rule_against_outputs);
         let broken_rule = broken_rule.filter(|_| captured.has_temporaries());
         if broken_rule.is_none() {
             captured.release_temporaries();
         }
-        let (problem, gpu) = (captured.problem().or(broken_rule), self.root.gpu());
+        let problem = captured.problem().or(broken_rule);
+        let gpu = self.root.gpu();
         let (holdings, log) = captured.finish();
         let replays = Replays::new(gpu.shared(), holdings, log);
         let (flags, offers) = capture.flags.take();
@@ -114,20 +118,23 @@ impl Session {
             outer_node: capture.outer_node(),
         };
         let device = self.root.device();
-        let recorded =
-            graph.map(|graph| gpu.guard(Recorded::new(device, graph, shape, resources, offers)));
+        let recorded = graph
+            .map(|graph| gpu.deferred_drop(Recorded::new(device, graph, shape, resources, offers)));
         refuse(problem).and(joined).and(recorded)
     }
 
     fn end_body(&mut self) -> Result<Body> {
-        let ((streams, joined, graph), capture) = (self.stop(), &self.capture);
+        let (streams, joined, graph) = self.stop();
+        let capture = &self.capture;
         let outermost = capture.ancestors().last().expect("a body has a parent");
         outermost.nodes.lock().body_streams.extend(streams);
-        let (captured, _source) = (&capture.used, capture.temporaries.lock().take());
+        let captured = &capture.used;
+        let _source = capture.temporaries.lock().take();
         let escape =
             "a temporary of a conditional node's body must be dropped before the body ends";
         let problem = captured.problem().or(captured.has_temporaries().then_some(escape));
-        let (mut steps, (holdings, log)) = (Nodes::take(capture).steps, captured.finish());
+        let mut steps = CapturedNodes::take(capture).steps;
+        let (holdings, log) = captured.finish();
         outermost.keep_all(&capture.take_kept());
         steps.push(Step::Work(refuse(problem).and(joined).and(graph)?));
         Ok(Body { steps, holdings, log })

@@ -74,7 +74,7 @@ impl Temporaries {
                 let address = stream.queue().raw().allocate_from_current_pool(bytes.get())?;
                 let extent = Extent { address, bytes: bytes.get(), kind: MemoryKind::Device };
                 // SAFETY: the node's memory is valid, in stream order, until `FreeNode` frees it.
-                // As a temporary it is barred outside the capture, and that bar is never lifted.
+                // As a temporary it is blocked outside the capture, and stays so.
                 unsafe {
                     Allocation::owned(stream, extent, Readiness::StreamOrdered, Arc::new(FreeNode))
                 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use cuda_driver::{DevicePtr, Driver};
 
-use super::attributes::Flag;
+use super::attributes::Attribute;
 use super::{ASLEEP, Resource, Use};
 use crate::base::{Error, Result};
 use crate::context::Generation;
@@ -92,7 +92,8 @@ impl<'a> Access<'a> {
     pub(super) fn is_admitted(&self, stream: Generation) -> bool {
         let resource = self.resource();
         resource.admits(stream, self.usage)
-            && (self.footprint.coverage == Coverage::Some || !resource.attributes.has(Flag::Sparse))
+            && (self.footprint.coverage == Coverage::Some
+                || !resource.attributes.has(Attribute::Sparse))
     }
 
     pub(super) fn check_driver(&self, driver: &Driver) -> Result<()> {

@@ -114,7 +114,9 @@ impl Accesses {
     /// Ends the writes that were open-ended at what their streams have been given so far, and
     /// returns those that may not have finished.
     pub(super) fn close_writes(&mut self) -> Tickets {
-        self.writes.0.iter_mut().for_each(|write| *write = write.clone().resolved());
+        for write in &mut self.writes.0 {
+            *write = write.clone().resolved();
+        }
         self.conflicting(Use::Read).cloned().collect()
     }
 }

@@ -13,7 +13,7 @@ const MANAGED: u64 = 1 << 33;
 
 #[derive(Clone, Copy)]
 #[repr(u64)]
-pub(super) enum Flag {
+pub(super) enum Attribute {
     /// Its address has been given out, so the home stream may use it unseen.
     Exposed = 1 << 34,
     /// Some of its pages may have no fixed contents.
@@ -50,12 +50,12 @@ impl Attributes {
     }
 
     #[inline(always)]
-    pub(super) fn has(&self, flag: Flag) -> bool {
+    pub(super) fn has(&self, flag: Attribute) -> bool {
         self.0.load(Acquire) & flag as u64 != 0
     }
 
     #[inline]
-    pub(super) fn set(&self, flag: Flag, is_set: bool) {
+    pub(super) fn set(&self, flag: Attribute, is_set: bool) {
         if is_set {
             self.0.fetch_or(flag as u64, AcqRel);
         } else {

@@ -9,20 +9,20 @@ use smallvec::{SmallVec, smallvec};
 use super::accesses::Accesses;
 use super::groups::MemberId;
 use super::holdings::{Hold, Part, Users};
-use super::{ASLEEP, Access, Bar, Holdings, Resource, Runs, Tracker, Use, UseLog};
+use super::{ASLEEP, Access, Blocked, Holdings, Resource, Runs, Tracker, Use, UseLog};
 use crate::base::{Epoch, ErrorKind, FairRwLock, Mutex, Rank, Result, RwGuard};
 use crate::context::{Pass, StreamId, Tickets};
 use crate::graph::capture::Capture;
 use crate::memory::free::Memory;
 use crate::runtime::Stream;
 
-const IN_CAPTURE: Bar = Bar(
+const IN_CAPTURE: Blocked = Blocked(
     ErrorKind::Capture,
     "a graph's temporary can be used only in its own capture until that has ended",
 );
 
 pub(crate) struct Captured {
-    contents: Mutex<Contents>,
+    contents: Mutex<CapturedState>,
     /// Each open body shares it, and lets go under the lock above.
     open_bodies: FairRwLock,
 }
@@ -30,14 +30,14 @@ pub(crate) struct Captured {
 impl Default for Captured {
     fn default() -> Self {
         Self {
-            contents: Mutex::new(Rank::Capture, Contents::default()),
+            contents: Mutex::new(Rank::Capture, CapturedState::default()),
             open_bodies: FairRwLock::default(),
         }
     }
 }
 
 #[derive(Default)]
-struct Contents {
+struct CapturedState {
     used: FxHashMap<MemberId, Used>,
     log: UseLog,
     /// The branch of each launch that can be changed.
@@ -84,7 +84,7 @@ impl Used {
     }
 }
 
-impl Contents {
+impl CapturedState {
     /// Gives the graph a share in the resource, and orders the branches that use it.
     fn add(
         &mut self,
@@ -141,7 +141,8 @@ impl Captured {
         branch: &Stream,
         access: Access<'_>,
     ) -> Result<Option<Pass>> {
-        let (resource, usage) = (access.resource(), access.usage);
+        let resource = access.resource();
+        let usage = access.usage;
         let id = resource.tracker().id();
         let made_it = |capture: &Capture| {
             capture.used.contents.lock().used.get(&id).is_some_and(|it| it.is_temporary)
@@ -200,8 +201,9 @@ impl Captured {
         // What the heap knew of its last use was in this graph's terms, not the home stream's.
         resource.take_last_use();
         // Its addresses may be an earlier temporary's too, so every replay counts as writing it.
-        let (hold, mut branches) = (Hold::new(resource, Use::Write), Accesses::default());
-        resource.set_bar(Some(IN_CAPTURE));
+        let hold = Hold::new(resource, Use::Write);
+        let mut branches = Accesses::default();
+        resource.set_blocked(Some(IN_CAPTURE));
         branches.admit(resource.origin().timeline(), Epoch::OPEN, Use::Write);
         let users = smallvec![(User::Branch(resource.origin().id()), Use::Write)];
         let used = Used { hold, branches, users, is_temporary: true };
@@ -215,8 +217,8 @@ impl Captured {
         memory: Memory,
         origin: Stream,
     ) {
-        let (dropped, mut contents) =
-            (Dropped { tracker, memory, origin }, capture.used.contents.lock());
+        let dropped = Dropped { tracker, memory, origin };
+        let mut contents = capture.used.contents.lock();
         if capture.used.open_bodies.holders() > 0 {
             return contents.dropped.push(dropped);
         }
@@ -250,7 +252,7 @@ impl Captured {
     pub(crate) fn release_temporaries(&self) {
         for Used { hold, .. } in self.contents.lock().used.values().filter(|used| used.is_temporary)
         {
-            hold.tracker.set_bar(&mut hold.tracker.state.lock(), None);
+            hold.tracker.set_blocked(&mut hold.tracker.state.lock(), None);
         }
     }
 
@@ -302,7 +304,9 @@ impl Drop for OpenBody<'_> {
             }
             let dropped = std::mem::take(&mut contents.dropped);
             drop(contents);
-            dropped.into_iter().for_each(|temporary| temporary.free(self.0));
+            for temporary in dropped {
+                temporary.free(self.0);
+            }
         }
     }
 }

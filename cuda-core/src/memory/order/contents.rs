@@ -5,11 +5,11 @@ use std::ops::Range;
 use rangemap::RangeSet;
 
 use super::access::{Coverage, Footprint};
-use super::attributes::Flag;
-use super::replay_lock::Board;
+use super::attributes::Attribute;
+use super::replay_lock::ReplayLock;
 use super::{Resource, Use};
 use crate::base::{Error, ErrorKind, Result};
-use crate::context::{Gate, Generation, Gpu};
+use crate::context::{DeviceState, Gate, Generation};
 
 /// Ranges are of bytes, from the start of the allocation.
 #[derive(Debug, Clone)]
@@ -144,7 +144,7 @@ fn discarded(bytes: Range<usize>, is_frozen: bool) -> Error {
 }
 
 /// Notes that the memory behind `gate`, which is closed, has lost its contents.
-pub(crate) fn note_discard(gpu: &Gpu, gate: &Gate) {
+pub(crate) fn note_discard(gpu: &DeviceState, gate: &Gate) {
     gate.note_discard();
     gpu.shared().replay_lock.changes.note_discard();
 }
@@ -161,7 +161,7 @@ impl Resource {
         let mut tracked = self.lock();
         let uncommitted = &mut tracked.contents().uncommitted;
         remove(uncommitted, bytes);
-        self.attributes.set(Flag::Sparse, !uncommitted.is_empty());
+        self.attributes.set(Attribute::Sparse, !uncommitted.is_empty());
     }
 
     /// Notes that the placeholder stands behind `bytes`. No replay that uses them is being queued.
@@ -173,7 +173,7 @@ impl Resource {
         let contents = tracked.contents();
         contents.lost.remove(bytes.clone());
         contents.uncommitted.insert(bytes);
-        self.attributes.set(Flag::Sparse, true);
-        Board::of(self.origin()).changes.note_decommit();
+        self.attributes.set(Attribute::Sparse, true);
+        ReplayLock::of(self.origin()).changes.note_decommit();
     }
 }

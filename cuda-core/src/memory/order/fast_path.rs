@@ -5,10 +5,10 @@ use crate::context::Generation;
 
 /// The generation of the stream that may use a resource with no further ordering, if there is one.
 ///
-/// Relaxed accesses suffice: what narrows the key for a later use is ordered before that use by
+/// Relaxed accesses suffice: what narrows it for a later use is ordered before that use by
 /// the borrow that it needs.
 #[derive(Debug)]
-pub(super) struct Key(AtomicU64);
+pub(super) struct FastPathStream(AtomicU64);
 
 const NOBODY: u64 = 0;
 /// Set beside the generation, which is even, when a write has more to do.
@@ -22,7 +22,7 @@ fn encode(open_to: Option<(Generation, Use)>) -> u64 {
     }
 }
 
-impl Key {
+impl FastPathStream {
     #[inline(always)]
     pub(super) fn new(open_to: Option<(Generation, Use)>) -> Self {
         Self(AtomicU64::new(encode(open_to)))
@@ -32,17 +32,17 @@ impl Key {
         self.0.store(encode(open_to), Ordering::Relaxed);
     }
 
-    /// Until the key is first set, it has the generation in which its resource was made.
+    /// Until it is first set, it has the generation in which its resource was made.
     pub(super) fn generation(&self) -> Generation {
         Generation::from_bits(self.0.load(Ordering::Relaxed) & !READS_ONLY)
     }
 
     #[inline(always)]
     pub(super) fn admits(&self, stream: Generation, usage: Use) -> bool {
-        let key = self.0.load(Ordering::Relaxed);
+        let fast_path = self.0.load(Ordering::Relaxed);
         match usage {
-            Use::Read => key & !READS_ONLY == stream.to_bits(),
-            Use::Write => key == stream.to_bits(),
+            Use::Read => fast_path & !READS_ONLY == stream.to_bits(),
+            Use::Write => fast_path == stream.to_bits(),
         }
     }
 }

@@ -13,7 +13,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
 use super::accesses::Accesses;
-use super::{Bar, Use};
+use super::{Blocked, Use};
 use crate::base::Epoch;
 use crate::context::{Progress, StreamId, Ticket, Tickets};
 
@@ -32,12 +32,12 @@ pub(super) type Uses = SmallVec<[(MemberId, Use); 4]>;
 
 pub(super) struct Groups<P> {
     members: FxHashMap<MemberId, GroupId>,
-    groups: FxHashMap<GroupId, Group<P>>,
-    graphs: FxHashMap<GraphId, Holder<P>>,
+    groups: FxHashMap<GroupId, ResourceGroup<P>>,
+    graphs: FxHashMap<GraphId, GraphState<P>>,
     last_id: u64,
 }
 
-struct Group<P> {
+struct ResourceGroup<P> {
     size: usize,
     holders: FxHashMap<GraphId, Use>,
     /// The attached graphs: some that read, or one that writes.
@@ -47,10 +47,10 @@ struct Group<P> {
     replays: Accesses<P>,
     /// Direct uses that conflict with some holder. They need not be ordered among themselves.
     direct: Accesses<P>,
-    bars: Vec<(MemberId, Bar)>,
+    blocks: Vec<(MemberId, Blocked)>,
 }
 
-struct Holder<P> {
+struct GraphState<P> {
     groups: FxHashMap<GroupId, Use>,
     stale: Vec<(GroupId, Use)>,
     last_replay: Option<Ticket<P>>,
@@ -63,14 +63,14 @@ impl<P> Default for Groups<P> {
     }
 }
 
-impl<P: Progress> Group<P> {
+impl<P: Progress> ResourceGroup<P> {
     fn new() -> Self {
-        let (holders, readers, writer, replays, direct, bars) = Default::default();
-        Self { size: 0, holders, readers, writer, replays, direct, bars }
+        let (holders, readers, writer, replays, direct, blocks) = Default::default();
+        Self { size: 0, holders, readers, writer, replays, direct, blocks }
     }
 
     /// Detaches the graphs that conflict with `usage`.
-    fn detach(&mut self, id: GroupId, usage: Use, graphs: &mut FxHashMap<GraphId, Holder<P>>) {
+    fn detach(&mut self, id: GroupId, usage: Use, graphs: &mut FxHashMap<GraphId, GraphState<P>>) {
         let readers = if usage == Use::Write { self.readers.len() } else { 0 };
         let readers = self.readers.drain(..readers).map(|graph| (graph, Use::Read));
         for (graph, theirs) in readers.chain(self.writer.take().map(|graph| (graph, Use::Write))) {
@@ -91,7 +91,8 @@ impl<P: Progress> Groups<P> {
             let part = (self.members.get(&member).copied(), usage == Use::Write);
             parts.entry(part).or_default().push(member);
         }
-        let (id, mut groups) = (GraphId(self.next_id()), FxHashMap::default());
+        let id = GraphId(self.next_id());
+        let mut groups = FxHashMap::default();
         for ((old, is_written), members) in parts {
             let group = match old {
                 Some(old) if self.groups[&old].size == members.len() => old,
@@ -102,7 +103,7 @@ impl<P: Progress> Groups<P> {
             groups.insert(group, usage);
         }
         let stale = groups.iter().map(|(&group, &usage)| (group, usage)).collect();
-        self.graphs.insert(id, Holder { groups, stale, last_replay: None });
+        self.graphs.insert(id, GraphState { groups, stale, last_replay: None });
         id
     }
 
@@ -112,15 +113,17 @@ impl<P: Progress> Groups<P> {
     }
 
     fn split_off(&mut self, old: Option<GroupId>, members: &[MemberId]) -> GroupId {
-        let (id, mut new) =
-            (GroupId(self.next_id()), Group { size: members.len(), ..Group::new() });
+        let id = GroupId(self.next_id());
+        let mut new = ResourceGroup { size: members.len(), ..ResourceGroup::new() };
         self.members.extend(members.iter().map(|&member| (member, id)));
         if let Some(old) = old.and_then(|old| self.groups.get_mut(&old)) {
             old.size -= members.len();
-            new.bars.extend(old.bars.extract_if(.., |(member, _)| self.members[member] == id));
-            (new.holders, new.readers, new.writer) =
-                (old.holders.clone(), old.readers.clone(), old.writer);
-            (new.replays, new.direct) = (old.replays.clone(), old.direct.clone());
+            new.blocks.extend(old.blocks.extract_if(.., |(member, _)| self.members[member] == id));
+            new.holders = old.holders.clone();
+            new.readers = old.readers.clone();
+            new.writer = old.writer;
+            new.replays = old.replays.clone();
+            new.direct = old.direct.clone();
         }
         let attached = FxHashSet::from_iter(new.readers.iter().chain(&new.writer));
         for (holder, &usage) in &new.holders {
@@ -156,17 +159,17 @@ impl<P: Progress> Groups<P> {
 
     /// The member's group, with the graphs that conflict with `usage` detached. It is `None` if only
     /// an open capture holds the member.
-    fn contest(&mut self, member: MemberId, usage: Use) -> Option<&mut Group<P>> {
+    fn contest(&mut self, member: MemberId, usage: Use) -> Option<&mut ResourceGroup<P>> {
         let id = *self.members.get(&member)?;
         let group = self.groups.get_mut(&id)?;
         group.detach(id, usage, &mut self.graphs);
         Some(group)
     }
 
-    pub(super) fn set_bar(&mut self, member: MemberId, bar: Option<Bar>) {
+    pub(super) fn set_blocked(&mut self, member: MemberId, blocked: Option<Blocked>) {
         if let Some(group) = self.contest(member, Use::Write) {
-            group.bars.retain(|&(barred, _)| barred != member);
-            group.bars.extend(bar.map(|bar| (member, bar)));
+            group.blocks.retain(|&(other, _)| other != member);
+            group.blocks.extend(blocked.map(|blocked| (member, blocked)));
         }
     }
 
@@ -205,7 +208,7 @@ impl<P: Progress> Groups<P> {
         &mut self,
         id: GraphId,
         stream: StreamId,
-    ) -> Result<Tickets<P>, Bar> {
+    ) -> Result<Tickets<P>, Blocked> {
         let mut earlier = Tickets::new();
         let mut add = |ticket: &Ticket<P>| {
             if ticket.stream() != stream {
@@ -217,8 +220,8 @@ impl<P: Progress> Groups<P> {
         for index in 0..graph.stale.len() {
             let (group_id, usage) = self.graphs[&id].stale[index];
             let group = self.groups.get_mut(&group_id).expect("a held group exists");
-            if let Some(&(_, bar)) = group.bars.first() {
-                return Err(bar);
+            if let Some(&(_, blocked)) = group.blocks.first() {
+                return Err(blocked);
             }
             group.detach(group_id, usage, &mut self.graphs);
             group
@@ -239,8 +242,8 @@ impl<P: Progress> Groups<P> {
         }
         graph.stale.retain(|(group, usage)| {
             let group = self.groups.get_mut(group).expect("a held group exists");
-            // A bar that came during the launch is for the next replay to find.
-            if !group.bars.is_empty() {
+            // A block that came during the launch is for the next replay to find.
+            if !group.blocks.is_empty() {
                 group.replays.record(timeline, epoch, *usage);
                 return true;
             }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::attributes::Flag;
+use super::attributes::Attribute;
 use super::readers::Readers;
 use super::{Resource, Use};
 use crate::base::{Epoch, Error, ErrorKind, Result};
@@ -37,13 +37,16 @@ impl Resource {
     pub(in crate::memory) fn inherit(&self, whole: &Self, bytes: Range<usize>) {
         let mut whole = whole.lock();
         let contents = whole.contents().of_part(bytes);
-        let (accesses, gate, is_read_only) =
-            (whole.accesses.clone(), whole.gate.clone(), whole.is_read_only);
+        let accesses = whole.accesses.clone();
+        let gate = whole.gate.clone();
+        let is_read_only = whole.is_read_only;
         drop(whole);
         let mut tracked = self.lock();
-        (tracked.accesses, tracked.gate, tracked.is_read_only) = (accesses, gate, is_read_only);
+        tracked.accesses = accesses;
+        tracked.gate = gate;
+        tracked.is_read_only = is_read_only;
         tracked.contents = contents;
-        tracked.refresh(&self.key);
+        tracked.refresh(&self.fast_path);
     }
 
     /// Makes the free wait for `work`, which used one of its parts.
@@ -58,16 +61,19 @@ impl Resource {
         tracked.contents().limit_to(bytes);
         tracked.contents.check_none_lost()?;
         let writes = tracked.accesses.close_writes();
-        (tracked.is_read_only, tracked.is_frozen) = (true, true);
-        tracked.refresh(&self.key);
+        tracked.is_read_only = true;
+        tracked.is_frozen = true;
+        tracked.refresh(&self.fast_path);
         drop(tracked);
         self.tracker().readers.get_or_init(Readers::new);
         // No epoch is later, so `note_use` never writes to what readers share.
         self.last_use.store(Epoch::OPEN.0, Relaxed);
-        self.attributes.set(Flag::Exposed, false);
-        self.attributes.set(Flag::Frozen, true);
+        self.attributes.set(Attribute::Exposed, false);
+        self.attributes.set(Attribute::Frozen, true);
         // Without the event, a first reader waits for the writer's later work too.
-        writes.iter().for_each(|write| _ = write.mark());
+        for write in &writes {
+            _ = write.mark();
+        }
         Ok(())
     }
 }

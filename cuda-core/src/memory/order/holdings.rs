@@ -18,18 +18,18 @@ pub(super) struct Hold {
 }
 
 impl Hold {
-    /// From now on, direct uses that conflict with `usage` take turns on the board.
+    /// From now on, direct uses that conflict with `usage` take the replay lock.
     pub(super) fn new(resource: &Resource, usage: Use) -> Self {
         let mut tracked = resource.lock();
         tracked.graphs[usage as usize] += 1;
         if resource.is_exposed() && !resource.kind().is_host_visible() {
             tracked.note_home(Epoch::OPEN, Use::Write);
         }
-        tracked.refresh(&resource.key);
+        tracked.refresh(&resource.fast_path);
         Self { tracker: resource.tracker().clone(), usage }
     }
 
-    /// Another share, for no stronger a use. This one has already closed the key to it.
+    /// Another share, for no stronger a use. This one already keeps that use off the fast path.
     pub(super) fn share(&self, usage: Use) -> Self {
         debug_assert!(usage <= self.usage);
         self.tracker.state.lock().graphs[usage as usize] += 1;
@@ -128,7 +128,7 @@ impl Holdings {
         }
         // By address, so that two threads never wait for each other's remapping.
         let hold = |(gate, owner): (Arc<Gate>, Option<&Arc<Tracker>>)| {
-            let refusal = || owner.and_then(|owner| owner.state.lock().bar).unwrap_or(ASLEEP);
+            let refusal = || owner.and_then(|owner| owner.state.lock().blocked).unwrap_or(ASLEEP);
             gate.hold_mappings(if_asleep).ok_or_else(refusal)
         };
         Ok(Mappings(gates.into_values().map(hold).collect::<Result<_, _>>()?))
@@ -147,10 +147,12 @@ impl Holdings {
         driver: &Driver,
     ) -> Result<Option<Self>> {
         let users = self.users.as_ref().expect("a graph with a launch node knows its users");
-        let (old, id) =
-            (&users.parts[launch], |access: &Access<'_>| access.resource().tracker().id());
+        let old = &users.parts[launch];
+        let id = |access: &Access<'_>| access.resource().tracker().id();
         let mut new = Part::new(old.branch);
-        accesses.iter().for_each(|access| new.add(id(access), access.usage));
+        for access in accesses.iter() {
+            new.add(id(access), access.usage);
+        }
         if new.uses == old.uses {
             return Ok(None);
         }

@@ -2,12 +2,13 @@
 
 use smallvec::smallvec;
 
-use super::replay_lock::{Board, Turn, Work};
-use super::{Bar, Resource, Use};
+use super::replay_lock::{ReplayGuard, ReplayLock, Work};
+use super::{Blocked, Resource, Use};
 use crate::base::{Error, ErrorKind, Result};
 use crate::context::{Entered, Ticket, Tickets};
 
-const LENT_TO_HOST: Bar = Bar(ErrorKind::InUse, "the host is using one of the graph's buffers");
+const LENT_TO_HOST: Blocked =
+    Blocked(ErrorKind::InUse, "the host is using one of the graph's buffers");
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Purpose {
@@ -35,19 +36,20 @@ impl Resource {
     /// Whether the host has nothing to wait for, in which case even a callback may use the memory.
     fn is_known_free_for(&self, usage: Use) -> bool {
         let tracked = self.lock();
-        !tracked.needs_turn(usage) && tracked.accesses.conflicting(usage).all(Ticket::is_settled)
+        !tracked.conflicts_with_replays(usage)
+            && tracked.accesses.conflicting(usage).all(Ticket::is_settled)
     }
 
     /// Blocks until the work that conflicts with `usage` has finished, replays included. It holds
     /// no lock meanwhile: the caller's borrow keeps conflicting uses away.
     ///
-    /// `keep` gets the turn that holds replays off, if there is one, before the wait.
+    /// `keep` gets the guard that holds replays off, if there is one, before the wait.
     fn wait_and_then<'a, K>(
         &'a self,
         entered: &Entered,
         usage: Use,
         purpose: Purpose,
-        keep: impl FnOnce(Turn<'a>) -> K,
+        keep: impl FnOnce(ReplayGuard<'a>) -> K,
     ) -> Result<Option<K>> {
         let mut kept = None;
         let tracked = self.lock();
@@ -55,13 +57,13 @@ impl Resource {
         if purpose == Purpose::Remapping && self.is_exposed() {
             earlier.push(tracked.home.timeline().ticket());
         }
-        let needs_turn = tracked.needs_turn(usage);
+        let conflicts_with_replays = tracked.conflicts_with_replays(usage);
         drop(tracked);
-        if needs_turn {
+        if conflicts_with_replays {
             let uses = smallvec![(self.tracker().id(), usage)];
-            let (turn, replays) =
-                Board::of(self.origin()).begin(Work::Direct(uses, None), || Ok(()))?;
-            kept = Some(keep(turn));
+            let (guard, replays) =
+                ReplayLock::of(self.origin()).begin(Work::Direct(uses, None), || Ok(()))?;
+            kept = Some(keep(guard));
             earlier.extend(replays);
         }
         if !earlier.is_empty() {
@@ -77,7 +79,7 @@ impl Resource {
     }
 
     /// Blocks until no queued work uses the memory, which the caller has borrowed mutably. To keep
-    /// replays off it too, bar it first.
+    /// replays off it too, block it first.
     pub(crate) fn wait_until_unused(&self, entered: &Entered) -> Result<()> {
         self.wait_and_then(entered, Use::Write, Purpose::Remapping, drop).map(drop)
     }
@@ -91,7 +93,7 @@ impl Resource {
     ) -> Result<R> {
         // Most of the waiting is done before replays are held up.
         self.wait_until_unused(entered)?;
-        let _turn = self.wait_and_then(entered, Use::Write, Purpose::Remapping, |turn| turn)?;
+        let _guard = self.wait_and_then(entered, Use::Write, Purpose::Remapping, |guard| guard)?;
         work()
     }
 
@@ -116,12 +118,12 @@ impl Resource {
         struct HostLoan<'a>(&'a Resource);
         impl Drop for HostLoan<'_> {
             fn drop(&mut self) {
-                self.0.set_bar(None);
+                self.0.set_blocked(None);
             }
         }
         self.origin().driver().check_process()?;
         self.lock().check_usable_now(Use::Write)?;
-        self.set_bar(Some(LENT_TO_HOST));
+        self.set_blocked(Some(LENT_TO_HOST));
         let _loan = HostLoan(self);
         self.wait_for_host_use(Use::Write).map(|()| work())
     }

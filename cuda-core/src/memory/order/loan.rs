@@ -6,13 +6,13 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use smallvec::SmallVec;
 
-use super::replay_lock::OwnedTurn;
+use super::replay_lock::OwnedReplayGuard;
 use crate::context::{DeferredCalls, Pass};
 
-type Held = (Option<OwnedTurn>, SmallVec<[Pass; 1]>);
+type LoanGuards = (Option<OwnedReplayGuard>, SmallVec<[Pass; 1]>);
 
 thread_local! {
-    static LOANS: RefCell<Vec<(u64, Held)>> = const { RefCell::new(Vec::new()) };
+    static LOANS: RefCell<Vec<(u64, LoanGuards)>> = const { RefCell::new(Vec::new()) };
 }
 
 /// Keeps other threads' replays and sleeps off a resource while another library has its address.
@@ -21,10 +21,10 @@ thread_local! {
 pub(crate) struct Loan(u64, PhantomData<*const ()>);
 
 impl Loan {
-    pub(super) fn new(turn: Option<OwnedTurn>, passes: SmallVec<[Pass; 1]>) -> Self {
+    pub(super) fn new(guard: Option<OwnedReplayGuard>, passes: SmallVec<[Pass; 1]>) -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let id = NEXT.fetch_add(1, Ordering::Relaxed);
-        _ = LOANS.try_with(|loans| loans.borrow_mut().push((id, (turn, passes))));
+        _ = LOANS.try_with(|loans| loans.borrow_mut().push((id, (guard, passes))));
         Self(id, PhantomData)
     }
 

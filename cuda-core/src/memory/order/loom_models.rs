@@ -9,7 +9,7 @@ use smallvec::smallvec;
 
 use super::Use;
 use super::groups::{GraphId, MemberId};
-use super::replay_lock::{Board, Work};
+use super::replay_lock::{ReplayLock, Work};
 use crate::base::Epoch;
 use crate::context::{ModelStream, Progress, StreamId, Tickets, model};
 
@@ -17,14 +17,14 @@ const BUFFER: MemberId = MemberId(8);
 
 #[derive(Default)]
 struct World {
-    board: Board<ModelStream>,
+    replay_lock: ReplayLock<ModelStream>,
     /// The stream whose work on the buffer was queued last. Loom reports any race on it.
     last_user: Cell<Option<StreamId>>,
 }
 
 impl World {
     fn graph(&self, usage: Use) -> GraphId {
-        self.board.with_groups(|groups| groups.add_graph([(BUFFER, usage)].into_iter()))
+        self.replay_lock.with_groups(|groups| groups.add_graph([(BUFFER, usage)].into_iter()))
     }
 
     fn queue(&self, stream: &ModelStream, waits: &Tickets<ModelStream>) {
@@ -33,16 +33,17 @@ impl World {
     }
 
     fn replay(&self, graph: GraphId, stream: &Arc<ModelStream>) {
-        let (turn, waits) = self.board.begin(Work::Replay(graph, stream.id()), || Ok(())).unwrap();
+        let (guard, waits) =
+            self.replay_lock.begin(Work::Replay(graph, stream.id()), || Ok(())).unwrap();
         self.queue(stream, &waits);
-        turn.finish(stream, Epoch(1));
+        guard.finish(stream, Epoch(1));
     }
 
     fn direct(&self, usage: Use, stream: &Arc<ModelStream>) {
         let work = Work::Direct(smallvec![(BUFFER, usage)], Some(stream.id()));
-        let (turn, waits) = self.board.begin(work, || Ok(())).unwrap();
+        let (guard, waits) = self.replay_lock.begin(work, || Ok(())).unwrap();
         self.queue(stream, &waits);
-        turn.finish(stream, Epoch(1));
+        guard.finish(stream, Epoch(1));
     }
 }
 
@@ -50,8 +51,10 @@ impl World {
 fn a_use_comes_wholly_before_or_after_a_replay() {
     for (by_graph, direct) in [(Use::Read, Use::Write), (Use::Write, Use::Read)] {
         model(2, move || {
-            let (world, stream) = (Rc::new(World::default()), ModelStream::new());
-            let (graph, theirs) = (world.graph(by_graph), world.clone());
+            let world = Rc::new(World::default());
+            let stream = ModelStream::new();
+            let graph = world.graph(by_graph);
+            let theirs = world.clone();
             world.replay(graph, &stream);
             let user = thread::spawn(move || theirs.direct(direct, &ModelStream::new()));
             world.replay(graph, &stream);
@@ -65,8 +68,9 @@ fn a_use_comes_wholly_before_or_after_a_replay() {
 fn graphs_that_conflict_take_turns() {
     model(2, || {
         let world = Rc::new(World::default());
-        let (reader, writer, theirs) =
-            (world.graph(Use::Read), world.graph(Use::Write), world.clone());
+        let reader = world.graph(Use::Read);
+        let writer = world.graph(Use::Write);
+        let theirs = world.clone();
         let other = thread::spawn(move || theirs.replay(writer, &ModelStream::new()));
         world.replay(reader, &ModelStream::new());
         other.join().unwrap();

@@ -1,12 +1,12 @@
 //! Stream ordering.
 //!
-//! Every allocation has a home stream. Use there costs one comparison, of the [`Key`](fast_path::Key), and
+//! Every allocation has a home stream. Use there costs one comparison, of the [`FastPathStream`](fast_path::FastPathStream), and
 //! notes the stream's epoch. Everything else goes through a [`Tracker`], which exists only once it is
 //! needed, and has a ticket for each stream that has used the memory since it was last written.
 //!
 //! Waits are queued when a conflict arises, not when the earlier use was made. Between direct uses
 //! that is sound because a write holds `&mut`, and views stay on one thread: every earlier use is
-//! queued by then. A replay borrows nothing, so it takes turns with them on the [`replay_lock`].
+//! queued by then. A replay borrows nothing, so the [`replay_lock`] keeps it apart from them.
 
 mod access;
 mod accesses;
@@ -37,7 +37,7 @@ pub(crate) use contents::note_discard;
 pub(crate) use holdings::Holdings;
 pub(crate) use loan::Loan;
 pub(crate) use peer_uses::{Engine, PeerUse};
-pub(crate) use replay_lock::Board;
+pub(crate) use replay_lock::ReplayLock;
 pub(crate) use replays::Replays;
 pub(crate) use resource::Resource;
 pub(crate) use token::Token;
@@ -61,12 +61,13 @@ impl Use {
 
 /// Why some memory cannot be used at present, by a replay or in any other way.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Bar(pub(crate) ErrorKind, pub(crate) &'static str);
+pub(crate) struct Blocked(pub(crate) ErrorKind, pub(crate) &'static str);
 
-impl From<Bar> for Error {
-    fn from(Bar(kind, reason): Bar) -> Self {
+impl From<Blocked> for Error {
+    fn from(Blocked(kind, reason): Blocked) -> Self {
         Self::of(kind, reason)
     }
 }
 
-const ASLEEP: Bar = Bar(ErrorKind::Asleep, "the memory's arena or pool is asleep; wake it first");
+const ASLEEP: Blocked =
+    Blocked(ErrorKind::Asleep, "the memory's arena or pool is asleep; wake it first");

@@ -39,9 +39,11 @@ impl Resource {
 impl Holdings {
     /// The grants to check before a replay, or `None` if there are none.
     pub(super) fn peer_uses(&self) -> Option<Arc<[PeerUse]>> {
-        let (mut uses, mut seen) = (Vec::new(), FxHashSet::default());
+        let mut uses = Vec::new();
+        let mut seen = FxHashSet::default();
         for hold in &self.holds {
-            let (tracked, usage) = (hold.tracker.state.lock(), hold.usage());
+            let tracked = hold.tracker.state.lock();
+            let usage = hold.usage();
             // All of an arena has the same grants, so one buffer stands for the others.
             let owner =
                 tracked.gate.as_ref().map_or(hold.tracker.id().0, |it| Arc::as_ptr(it).addr());

@@ -6,14 +6,14 @@
 
 use std::sync::Arc;
 
-use super::Bar;
+use super::Blocked;
 use super::groups::{GraphId, Groups, MemberId, Uses};
 use super::use_log::Changes;
 use crate::base::{Conflicts, Epoch, FairGuard, FairLock, HoldId, Precedence, Rank, Result};
 use crate::context::{DriverState, Progress, StreamId, Tickets, Timeline};
 use crate::runtime::Stream;
 
-pub(crate) struct Board<P: Progress = Timeline> {
+pub(crate) struct ReplayLock<P: Progress = Timeline> {
     groups: FairLock<Groups<P>>,
     pub(super) changes: Changes,
 }
@@ -26,7 +26,7 @@ pub(super) enum Work {
 }
 
 /// Dropped without being finished, it notes nothing.
-pub(super) struct Turn<'a, P: Progress = Timeline>(FairGuard<'a, Groups<P>>);
+pub(super) struct ReplayGuard<'a, P: Progress = Timeline>(FairGuard<'a, Groups<P>>);
 
 impl<P: Progress> Conflicts for Groups<P> {
     type Claim = Work;
@@ -45,7 +45,7 @@ impl<P: Progress> Conflicts for Groups<P> {
 
 impl<P: Progress> Groups<P> {
     #[inline]
-    fn before(&mut self, work: &Work) -> Result<Tickets<P>, Bar> {
+    fn before(&mut self, work: &Work) -> Result<Tickets<P>, Blocked> {
         match work {
             Work::Direct(uses, stream) => Ok(self.before_use(uses, *stream)),
             Work::Replay(graph, stream) => self.before_replay(*graph, *stream),
@@ -53,26 +53,29 @@ impl<P: Progress> Groups<P> {
     }
 }
 
-impl Board {
+impl ReplayLock {
     #[inline]
     pub(super) fn of(stream: &Stream) -> &Self {
         &stream.gpu().shared().replay_lock
     }
 }
 
-impl<P: Progress> Default for Board<P> {
+impl<P: Progress> Default for ReplayLock<P> {
     fn default() -> Self {
-        Self { groups: FairLock::new(Rank::Board, Groups::default()), changes: Changes::default() }
+        Self {
+            groups: FairLock::new(Rank::ReplayLock, Groups::default()),
+            changes: Changes::default(),
+        }
     }
 }
 
-impl<P: Progress> Board<P> {
+impl<P: Progress> ReplayLock<P> {
     pub(super) fn with_groups<R>(&self, work: impl FnOnce(&mut Groups<P>) -> R) -> R {
         self.groups.with(work)
     }
 
-    pub(super) fn set_bar(&self, member: MemberId, bar: Option<Bar>) {
-        self.with_groups(|groups| groups.set_bar(member, bar));
+    pub(super) fn set_blocked(&self, member: MemberId, blocked: Option<Blocked>) {
+        self.with_groups(|groups| groups.set_blocked(member, blocked));
     }
 
     /// Blocks until no conflicting work is being queued, and returns the queued work to wait for.
@@ -82,7 +85,7 @@ impl<P: Progress> Board<P> {
         &self,
         work: Work,
         before_blocking: impl FnOnce() -> Result<()>,
-    ) -> Result<(Turn<'_, P>, Tickets<P>)> {
+    ) -> Result<(ReplayGuard<'_, P>, Tickets<P>)> {
         let at_once =
             self.groups.try_acquire(work.clone(), |groups, work| Some(groups.before(work)));
         let (guard, earlier) = match at_once {
@@ -92,11 +95,11 @@ impl<P: Progress> Board<P> {
                 self.groups.acquire(work, Precedence::InTurn, Groups::before)
             }
         };
-        Ok((Turn(guard), earlier?))
+        Ok((ReplayGuard(guard), earlier?))
     }
 }
 
-impl<P: Progress> Turn<'_, P> {
+impl<P: Progress> ReplayGuard<'_, P> {
     /// Notes that the work has been queued, up to `epoch` of `timeline`.
     #[inline]
     pub(super) fn finish(self, timeline: &Arc<P>, epoch: Epoch) {
@@ -111,20 +114,20 @@ impl<P: Progress> Turn<'_, P> {
     }
 }
 
-/// A [`Turn`] that borrows nothing.
-pub(super) struct OwnedTurn {
+/// A [`ReplayGuard`] that borrows nothing.
+pub(super) struct OwnedReplayGuard {
     shared: Arc<DriverState>,
     hold: HoldId,
 }
 
-impl OwnedTurn {
+impl OwnedReplayGuard {
     /// `guard` is of the lock of `stream`'s driver.
-    pub(super) fn new(stream: &Stream, guard: Turn<'_>) -> Self {
+    pub(super) fn new(stream: &Stream, guard: ReplayGuard<'_>) -> Self {
         Self { shared: stream.gpu().shared().clone(), hold: guard.0.into_id() }
     }
 }
 
-impl Drop for OwnedTurn {
+impl Drop for OwnedReplayGuard {
     fn drop(&mut self) {
         if !self.shared.driver().is_forked() {
             self.shared.replay_lock.groups.release(&self.hold);

@@ -31,20 +31,23 @@ pub(crate) struct Replays {
 
 impl Replays {
     pub(crate) fn new(shared: &Arc<DriverState>, holdings: Holdings, log: UseLog) -> Self {
-        let (board, holds) = (&shared.replay_lock, &holdings.holds);
+        let replay_lock = &shared.replay_lock;
+        let holds = &holdings.holds;
         let held = holds.iter().map(|hold| (hold.tracker.id(), hold.usage()));
-        let (id, mut gates) = (board.with_groups(|groups| groups.add_graph(held)), Vec::new());
-        // A use that ends from here on notes itself on the board. The trackers have the earlier ones.
+        let id = replay_lock.with_groups(|groups| groups.add_graph(held));
+        let mut gates = Vec::new();
+        // A use that ends from here on notes itself in the replay lock. The trackers have the earlier ones.
         for (tracker, usage) in holds.iter().map(|hold| (&hold.tracker, hold.usage())) {
-            let (tracked, member) = (tracker.state.lock(), tracker.id());
-            board.with_groups(|groups| {
+            let tracked = tracker.state.lock();
+            let member = tracker.id();
+            replay_lock.with_groups(|groups| {
                 for (ticket, theirs) in tracked.accesses.iter() {
                     if theirs.conflicts_with(usage) && !ticket.is_settled() {
                         groups.note_earlier_use(member, theirs, ticket);
                     }
                 }
-                if tracked.bar.is_some() {
-                    groups.set_bar(member, tracked.bar);
+                if tracked.blocked.is_some() {
+                    groups.set_blocked(member, tracked.blocked);
                 }
             });
             gates.extend(tracked.gate.clone());
@@ -101,7 +104,8 @@ impl Replays {
         stream: &Stream,
         launch: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
-        let (mut operation, timeline) = (stream.begin_work()?, stream.timeline());
+        let mut operation = stream.begin_work()?;
+        let timeline = stream.timeline();
         let mut passes = Vec::new();
         let mut take_passes = || -> Result<()> {
             for gate in &self.gates[passes.len()..] {
@@ -113,13 +117,13 @@ impl Replays {
             take_passes()?;
             self.known_to_gates = Some(stream.id());
         }
-        let board = &self.shared.replay_lock;
-        let (turn, earlier) = board.begin(Work::Replay(self.id, stream.id()), || {
+        let replay_lock = &self.shared.replay_lock;
+        let (guard, earlier) = replay_lock.begin(Work::Replay(self.id, stream.id()), || {
             take_passes()?;
             operation = Operation::Gated;
             Ok(())
         })?;
-        let changes = Some(board.changes.count_for(&self.log));
+        let changes = Some(replay_lock.changes.count_for(&self.log));
         let outcome = (self.checked_at != changes).then(|| self.log.check(&self.holdings));
         let outcome = outcome.transpose()?;
         earlier.iter().try_for_each(|ticket| stream.queue().depend_on(ticket))?;
@@ -128,7 +132,7 @@ impl Replays {
             self.holds_lost = outcome.commit(&self.holdings);
             self.checked_at = changes;
         }
-        turn.finish(timeline, timeline.now());
+        guard.finish(timeline, timeline.now());
         Ok(())
     }
 
@@ -143,7 +147,7 @@ impl Drop for Replays {
     fn drop(&mut self) {
         let held = self.holdings.holds.iter().map(|hold| hold.tracker.id());
         self.shared.replay_lock.with_groups(|groups| groups.remove_graph(self.id, held));
-        // Tickets that went under the board's lock may have been their streams' last.
+        // Tickets that went under the replay lock may have been their streams' last.
         self.shared.run_deferred();
     }
 }

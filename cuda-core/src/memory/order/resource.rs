@@ -4,10 +4,10 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
-use super::attributes::{Attributes, Flag};
-use super::fast_path::Key;
+use super::attributes::{Attribute, Attributes};
+use super::fast_path::FastPathStream;
 use super::tracker::{Tracked, Tracker};
-use super::{Bar, Use};
+use super::{Blocked, Use};
 use crate::arena::HeapSlot;
 use crate::base::{Epoch, Guard, MemoryKind, Result};
 use crate::context::{Gate, Generation};
@@ -15,8 +15,8 @@ use crate::runtime::Stream;
 
 #[derive(Debug)]
 pub(crate) struct Resource {
-    pub(super) key: Key,
-    /// The epoch of the last use that the key admitted. It is on the home stream.
+    pub(super) fast_path: FastPathStream,
+    /// The epoch of the last use that took the fast path. It is on the home stream.
     pub(super) last_use: AtomicU64,
     pub(super) attributes: Attributes,
     /// From `Stream::for_buffer`.
@@ -35,7 +35,9 @@ impl Resource {
     ) -> Self {
         Self {
             // Every use of host-visible memory is followed by an event, for the host to wait on.
-            key: Key::new((!kind.is_host_visible()).then(|| (origin.generation(), Use::Write))),
+            fast_path: FastPathStream::new(
+                (!kind.is_host_visible()).then(|| (origin.generation(), Use::Write)),
+            ),
             last_use: AtomicU64::new(busy_until.0),
             attributes: Attributes::new(kind, heap),
             origin,
@@ -66,7 +68,7 @@ impl Resource {
     /// Whether `stream` may make such a use with no further ordering.
     #[inline(always)]
     pub(super) fn admits(&self, stream: Generation, usage: Use) -> bool {
-        self.key.admits(stream, usage) || (usage == Use::Read && self.has_reader(stream))
+        self.fast_path.admits(stream, usage) || (usage == Use::Read && self.has_reader(stream))
     }
 
     #[inline]
@@ -85,7 +87,7 @@ impl Resource {
     pub(super) fn take_last_use(&self) -> Epoch {
         match self.last_use.load(Relaxed) {
             0 => Epoch::START,
-            _ if self.attributes.has(Flag::Frozen) => Epoch::START,
+            _ if self.attributes.has(Attribute::Frozen) => Epoch::START,
             _ => Epoch(self.last_use.swap(Epoch::START.0, Relaxed)),
         }
     }
@@ -93,22 +95,22 @@ impl Resource {
     #[inline(always)]
     pub(crate) fn expose(&self) {
         // The free of frozen memory waits for all that its readers have been given anyway.
-        if !self.is_exposed() && !self.attributes.has(Flag::Frozen) {
-            self.attributes.set(Flag::Exposed, true);
+        if !self.is_exposed() && !self.attributes.has(Attribute::Frozen) {
+            self.attributes.set(Attribute::Exposed, true);
         }
     }
 
     #[inline(always)]
     pub(super) fn is_exposed(&self) -> bool {
-        self.attributes.has(Flag::Exposed)
+        self.attributes.has(Attribute::Exposed)
     }
 
     pub(crate) fn is_discarded(&self) -> bool {
-        self.attributes.has(Flag::Discarded)
+        self.attributes.has(Attribute::Discarded)
     }
 
     pub(crate) fn set_discarded(&self, discarded: bool) {
-        self.attributes.set(Flag::Discarded, discarded);
+        self.attributes.set(Attribute::Discarded, discarded);
     }
 
     /// Whether anything but its origin may have used it.
@@ -117,13 +119,13 @@ impl Resource {
         self.tracker.get().is_some()
     }
 
-    /// Its origin, and when that will have finished with it. It is not tracked.
+    /// Its origin, and the epoch in which that last uses it. It is not tracked.
     #[inline(always)]
     pub(in crate::memory) fn into_untracked(self) -> (Stream, Epoch) {
         let Self { origin, last_use, attributes, tracker, .. } = self;
         debug_assert!(tracker.get().is_none());
         std::mem::forget(tracker);
-        let is_open = attributes.has(Flag::Exposed) && !attributes.kind().is_host_visible();
+        let is_open = attributes.has(Attribute::Exposed) && !attributes.kind().is_host_visible();
         let last_use = if is_open { origin.timeline().now() } else { Epoch(last_use.into_inner()) };
         (origin, last_use)
     }
@@ -141,14 +143,15 @@ impl Resource {
 
     pub(in crate::memory) fn tracker(&self) -> &Arc<Tracker> {
         let gate = || self.origin.heaps().gate(self.attributes.heap());
-        self.tracker
-            .get_or_init(|| Tracker::new(&self.origin, self.kind(), gate(), self.key.generation()))
+        self.tracker.get_or_init(|| {
+            Tracker::new(&self.origin, self.kind(), gate(), self.fast_path.generation())
+        })
     }
 
-    /// The tracker's state, with the uses that the key has admitted.
+    /// The tracker's state, with the uses that have taken the fast path.
     pub(super) fn lock(&self) -> Guard<'_, Tracked> {
         let mut tracked = self.tracker().state.lock();
-        tracked.note_keyed_use(self.take_last_use());
+        tracked.note_fast_path_use(self.take_last_use());
         tracked
     }
 
@@ -175,14 +178,14 @@ impl Resource {
     pub(crate) fn make_read_only(&self) {
         let mut tracked = self.lock();
         tracked.is_read_only = true;
-        tracked.refresh(&self.key);
+        tracked.refresh(&self.fast_path);
     }
 
     /// Refuses every use, replays included, until it is given `None`. Work in progress goes on.
-    pub(crate) fn set_bar(&self, bar: Option<Bar>) {
+    pub(crate) fn set_blocked(&self, blocked: Option<Blocked>) {
         let mut tracked = self.lock();
-        self.tracker().set_bar(&mut tracked, bar);
-        tracked.refresh(&self.key);
+        self.tracker().set_blocked(&mut tracked, blocked);
+        tracked.refresh(&self.fast_path);
     }
 
     /// For memory that no graph will be allowed to replay.

@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::captured::Captured;
 use super::groups::Uses;
-use super::replay_lock::{Board, OwnedTurn, Turn, Work};
+use super::replay_lock::{OwnedReplayGuard, ReplayGuard, ReplayLock, Work};
 use super::{ASLEEP, Access, Loan, Resource, Use};
 use crate::backing::Lead;
 use crate::base::{Epoch, Result};
@@ -21,15 +21,15 @@ pub(crate) struct Submission<'s, A: Iterator<Item = Access<'s>> + Clone> {
     accesses: A,
     /// The stream's epoch when the accesses were noted.
     noted: Epoch,
-    /// `None` if every key admitted the stream.
+    /// `None` if every access took the fast path.
     checked: Option<Checked<'s>>,
     operation: Operation<'s>,
 }
 
-/// What an operation holds if it had to look past its keys.
+/// What an operation holds if it left the fast path.
 #[derive(Default)]
 struct Checked<'s> {
-    turn: Option<Turn<'s>>,
+    guard: Option<ReplayGuard<'s>>,
     passes: SmallVec<[Pass; 1]>,
     /// The host can reach some of the memory, and will want to wait for this operation alone.
     needs_mark: bool,
@@ -38,7 +38,7 @@ struct Checked<'s> {
 /// What is left to do for an access that a tracker has admitted.
 struct Admitted {
     /// Replays conflict with it too.
-    needs_turn: bool,
+    conflicts_with_replays: bool,
     /// Some of the resource's bytes were lost to a discard.
     has_lost: bool,
 }
@@ -84,11 +84,14 @@ impl Stream {
     where
         A: Iterator<Item = Access<'s>> + Clone,
     {
-        let (generation, noted) = (self.generation(), self.timeline().now());
+        let generation = self.generation();
+        let noted = self.timeline().now();
         let checked = if matches!(operation, Operation::Counted(_))
             && accesses.clone().all(|access| access.is_admitted(generation))
         {
-            accesses.clone().for_each(|access| access.resource().note_use(noted));
+            for access in accesses.clone() {
+                access.resource().note_use(noted);
+            }
             None
         } else {
             Some(self.admit_all(&mut operation, noted, &mut accesses.clone())?)
@@ -101,8 +104,8 @@ impl Stream {
         let mut operation = self.begin_work()?;
         let mut accesses = access.map(Access::in_part).into_iter();
         let checked = self.admit_all(&mut operation, Epoch::OPEN, &mut accesses)?;
-        if let Some(turn) = checked.turn {
-            turn.finish(self.timeline(), Epoch::OPEN);
+        if let Some(guard) = checked.guard {
+            guard.finish(self.timeline(), Epoch::OPEN);
         }
         Ok(())
     }
@@ -114,7 +117,7 @@ impl Stream {
         let checked =
             self.admit_all(&mut self.begin_long()?, Epoch::OPEN, &mut access.into_iter())?;
         self.acquire_access(access)?;
-        Ok(Loan::new(checked.turn.map(|turn| OwnedTurn::new(self, turn)), checked.passes))
+        Ok(Loan::new(checked.guard.map(|guard| OwnedReplayGuard::new(self, guard)), checked.passes))
     }
 
     #[inline(never)]
@@ -124,7 +127,8 @@ impl Stream {
         epoch: Epoch,
         accesses: &mut dyn Iterator<Item = Access<'_>>,
     ) -> Result<Checked<'s>> {
-        let (mut checked, mut contested) = (Checked::default(), Uses::new());
+        let mut checked = Checked::default();
+        let mut contested = Uses::new();
         let mut rewrites = SmallVec::<[Access<'_>; 1]>::new();
         let mut ungated = SmallVec::<[&Resource; 8]>::new();
         for access in accesses {
@@ -147,7 +151,7 @@ impl Stream {
                 continue;
             }
             let admitted = self.admit(access, epoch, &mut checked)?;
-            if admitted.needs_turn {
+            if admitted.conflicts_with_replays {
                 contested.push((resource.tracker().id(), access.usage));
             }
             if admitted.has_lost && access.usage == Use::Write {
@@ -155,15 +159,15 @@ impl Stream {
             }
         }
         if !contested.is_empty() {
-            let (turn, replays) =
-                Board::of(self).begin(Work::Direct(contested, Some(self.id())), || {
+            let (guard, replays) =
+                ReplayLock::of(self).begin(Work::Direct(contested, Some(self.id())), || {
                     ungated
                         .iter()
                         .try_for_each(|it| checked.take_pass(it.gate().as_ref(), self))?;
                     *operation = Operation::Gated;
                     Ok(())
                 })?;
-            checked.turn = Some(turn);
+            checked.guard = Some(guard);
             replays.iter().try_for_each(|replay| self.queue().depend_on(replay))?;
         }
         // Last, so that an operation that is refused restores nothing, and no replay that needs these
@@ -171,7 +175,7 @@ impl Stream {
         for access in rewrites {
             let mut tracked = access.resource().lock();
             tracked.contents().note_write(access.footprint);
-            tracked.refresh(&access.resource().key);
+            tracked.refresh(&access.resource().fast_path);
         }
         Ok(checked)
     }
@@ -183,7 +187,9 @@ impl Stream {
         epoch: Epoch,
         checked: &mut Checked<'_>,
     ) -> Result<Admitted> {
-        let (resource, usage, id) = (access.resource(), access.usage, self.id());
+        let resource = access.resource();
+        let usage = access.usage;
+        let id = self.id();
         let mut tracked = resource.lock();
         tracked.check_usable_now(usage)?;
         let is_home = tracked.home == *self;
@@ -216,18 +222,19 @@ impl Stream {
         }
         let moves_home = usage == Use::Write && !is_home;
         let old_home = moves_home.then(|| std::mem::replace(&mut tracked.home, self.for_buffer()));
-        tracked.refresh(&resource.key);
-        let needs_turn = tracked.needs_turn(usage);
+        tracked.refresh(&resource.fast_path);
+        let conflicts_with_replays = tracked.conflicts_with_replays(usage);
         drop((tracked, old_home));
         checked.needs_mark |= resource.kind().is_host_visible();
-        Ok(Admitted { needs_turn, has_lost })
+        Ok(Admitted { conflicts_with_replays, has_lost })
     }
 
     /// Notes the accesses again, as another thread ended the epoch while they were being queued.
     #[cold]
     fn note_again(&self, epoch: Epoch, accesses: &mut dyn Iterator<Item = Access<'_>>) {
         for access in accesses {
-            let (resource, usage) = (access.resource(), access.usage);
+            let resource = access.resource();
+            let usage = access.usage;
             if resource.admits(self.generation(), usage) {
                 resource.note_use(epoch);
             } else {
@@ -254,8 +261,9 @@ impl<'s, A: Iterator<Item = Access<'s>> + Clone> Submission<'s, A> {
 
     /// How far its uploads may run ahead. A replay on another thread may be waiting for them.
     pub(crate) fn lead(&self) -> Lead {
-        let has_turn = self.checked.as_ref().is_some_and(|checked| checked.turn.is_some());
-        if has_turn { Lead::Urgent } else { Lead::Shared }
+        let holds_off_replays =
+            self.checked.as_ref().is_some_and(|checked| checked.guard.is_some());
+        if holds_off_replays { Lead::Urgent } else { Lead::Shared }
     }
 }
 
@@ -275,8 +283,8 @@ impl Checked<'_> {
             // Without the event, the host's wait is only coarser.
             _ = Ticket::new(stream.timeline(), epoch).mark();
         }
-        if let Some(turn) = self.turn {
-            turn.finish(stream.timeline(), epoch);
+        if let Some(guard) = self.guard {
+            guard.finish(stream.timeline(), epoch);
         }
     }
 }

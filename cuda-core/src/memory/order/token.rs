@@ -8,7 +8,7 @@ use crate::context::Gate;
 use crate::memory::Allocation;
 use crate::runtime::Stream;
 
-/// Stands for memory that graphs take turns with.
+/// Stands for memory that several graphs share, so that their replays are ordered.
 #[derive(Debug)]
 pub(crate) struct Token(Allocation);
 
@@ -23,8 +23,8 @@ impl Token {
         Self(Allocation::empty(stream, MemoryKind::Device))
     }
 
-    /// What a graph holds, with a new token for its own temporaries, so that other graphs can take
-    /// turns with those.
+    /// What a graph holds, with a new token for its own temporaries, so that other graphs can
+    /// share those.
     pub(crate) fn added_to(graph: &Replays, stream: &Stream) -> Holdings {
         let Self(token) = Self::on(stream);
         if let Some(last) = graph.last() {

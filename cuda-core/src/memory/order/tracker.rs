@@ -4,11 +4,11 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use super::accesses::Accesses;
 use super::contents::Contents;
-use super::fast_path::Key;
+use super::fast_path::FastPathStream;
 use super::groups::MemberId;
 use super::readers::Readers;
-use super::replay_lock::Board;
-use super::{Bar, Use};
+use super::replay_lock::ReplayLock;
+use super::{Blocked, Use};
 use crate::base::{Epoch, Error, ErrorKind, MemoryKind, Mutex, Rank, Result};
 use crate::context::{Gate, Generation};
 use crate::memory::Allocation;
@@ -25,10 +25,10 @@ pub(crate) struct Tracker {
 
 pub(super) struct Tracked {
     pub(super) home: Stream,
-    /// Direct uses. Those of replays are on the board.
+    /// Direct uses. The replay lock has those of replays.
     pub(super) accesses: Accesses,
-    /// The most that the key has admitted since this was last locked.
-    keyed_use: Use,
+    /// The strongest use that the fast path has admitted since this was last locked.
+    fast_path_use: Use,
     /// How many graphs only read it, and how many write it.
     pub(super) graphs: [usize; 2],
     /// How many of the latter are still being captured.
@@ -38,7 +38,7 @@ pub(super) struct Tracked {
     pub(super) own_gate: Option<Arc<Gate>>,
     /// One for each other device whose graphs have been given it.
     pub(super) peer_uses: Vec<super::PeerUse>,
-    pub(super) bar: Option<Bar>,
+    pub(super) blocked: Option<Blocked>,
     pub(super) is_read_only: bool,
     pub(super) is_frozen: bool,
     /// Reach it through [`Tracked::contents`].
@@ -74,13 +74,13 @@ impl Tracker {
         let tracked = Tracked {
             home,
             accesses: Accesses::default(),
-            keyed_use: Use::Write,
+            fast_path_use: Use::Write,
             graphs: [0; 2],
             open_writers: 0,
             gate,
             own_gate: None,
             peer_uses: Vec::new(),
-            bar: None,
+            blocked: None,
             is_read_only: false,
             is_frozen: false,
             contents: Contents::new(made_in),
@@ -90,15 +90,15 @@ impl Tracker {
         Arc::new(Self { state: Mutex::new(Rank::Tracker, tracked), readers: OnceLock::new() })
     }
 
-    /// Its name on the board.
+    /// Its name in the replay lock.
     pub(super) fn id(&self) -> MemberId {
         MemberId(std::ptr::from_ref(self).addr())
     }
 
-    pub(super) fn set_bar(&self, tracked: &mut Tracked, bar: Option<Bar>) {
-        tracked.bar = bar;
+    pub(super) fn set_blocked(&self, tracked: &mut Tracked, blocked: Option<Blocked>) {
+        tracked.blocked = blocked;
         if tracked.use_by_graphs().is_some() {
-            Board::of(&tracked.home).set_bar(self.id(), bar);
+            ReplayLock::of(&tracked.home).set_blocked(self.id(), blocked);
         }
     }
 
@@ -128,9 +128,9 @@ impl Drop for Tracker {
 }
 
 impl Tracked {
-    pub(super) fn note_keyed_use(&mut self, epoch: Epoch) {
+    pub(super) fn note_fast_path_use(&mut self, epoch: Epoch) {
         if epoch != Epoch::START {
-            self.note_home(epoch, self.keyed_use);
+            self.note_home(epoch, self.fast_path_use);
         }
     }
 
@@ -143,13 +143,13 @@ impl Tracked {
     }
 
     /// Whether such a use conflicts with some graph's replays.
-    pub(super) fn needs_turn(&self, usage: Use) -> bool {
+    pub(super) fn conflicts_with_replays(&self, usage: Use) -> bool {
         self.use_by_graphs().is_some_and(|theirs| theirs.conflicts_with(usage))
     }
 
     pub(super) fn check_usable(&self, usage: Use) -> Result<()> {
-        if let Some(bar) = self.bar {
-            return Err(bar.into());
+        if let Some(blocked) = self.blocked {
+            return Err(blocked.into());
         }
         if self.is_read_only && usage == Use::Write {
             return Err(Error::invalid("the memory is read-only"));
@@ -179,18 +179,19 @@ impl Tracked {
     }
 
     /// Recomputes which stream may skip this lock, and for what.
-    pub(super) fn refresh(&mut self, key: &Key) {
-        // Read before the contents, so that a discard in between leaves the key stale, and not open.
-        let (home, generation) = (self.home.id(), self.home.generation());
+    pub(super) fn refresh(&mut self, fast_path: &FastPathStream) {
+        // Read before the contents, so that a discard in between leaves the fast path stale, and not open.
+        let home = self.home.id();
+        let generation = self.home.generation();
         let is_closed = self.contents().has_lost()
             || self.kind.is_host_visible()
             || self.is_frozen
-            || self.bar.is_some()
-            || self.needs_turn(Use::Read);
+            || self.blocked.is_some()
+            || self.conflicts_with_replays(Use::Read);
         let reads_only = self.is_read_only
-            || self.needs_turn(Use::Write)
+            || self.conflicts_with_replays(Use::Write)
             || self.accesses.has_readers_besides(home);
-        self.keyed_use = if is_closed || reads_only { Use::Read } else { Use::Write };
-        key.set((!is_closed).then_some((generation, self.keyed_use)));
+        self.fast_path_use = if is_closed || reads_only { Use::Read } else { Use::Write };
+        fast_path.set((!is_closed).then_some((generation, self.fast_path_use)));
     }
 }

@@ -15,7 +15,7 @@ use crate::base::Result;
 /// It has only the uses of memory that can sleep or be decommitted.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct UseLog {
-    steps: Vec<Step>,
+    steps: Vec<LogStep>,
     /// Where each launch that can be changed is among the steps.
     launches: Vec<usize>,
     /// Whether it copies or fills part of a virtual buffer, which must then be committed.
@@ -23,7 +23,7 @@ pub(crate) struct UseLog {
 }
 
 #[derive(Debug, Clone)]
-enum Step {
+enum LogStep {
     Use(LoggedUse),
     Launch { uses: Vec<LoggedUse>, is_enabled: bool },
     Choice { arms: Vec<UseLog>, runs: Runs },
@@ -49,7 +49,7 @@ struct LoggedUse {
 #[derive(Clone)]
 pub(super) struct Outcome(FxHashMap<MemberId, Contents>);
 
-/// Counts what can make a graph's last check out of date, on all the devices of a driver. The board's
+/// Counts what can make a graph's last check out of date, on all the devices of a driver. The replay lock's
 /// lock, or a gate's, orders a change before the replays that it concerns.
 #[derive(Default)]
 pub(super) struct Changes {
@@ -78,8 +78,10 @@ impl Changes {
 
 impl LoggedUse {
     fn of(access: &Access<'_>) -> Option<Self> {
-        let (tracked, member) = (access.resource().lock(), access.resource().tracker().id());
-        let (is_frozen, is_virtual) = (tracked.is_frozen, tracked.own_gate.is_some());
+        let tracked = access.resource().lock();
+        let member = access.resource().tracker().id();
+        let is_frozen = tracked.is_frozen;
+        let is_virtual = tracked.own_gate.is_some();
         let Access { usage, footprint, .. } = *access;
         (is_virtual || tracked.gate.is_some()).then_some(Self {
             member,
@@ -104,18 +106,18 @@ impl UseLog {
     pub(super) fn add_use(&mut self, access: &Access<'_>) {
         if let Some(logged) = LoggedUse::of(access) {
             self.needs_commits |= logged.is_virtual && logged.footprint.coverage == Coverage::All;
-            self.steps.push(Step::Use(logged));
+            self.steps.push(LogStep::Use(logged));
         }
     }
 
     /// Begins a launch that can be changed. Its number is the count of those before it.
     pub(super) fn add_launch(&mut self) {
         self.launches.push(self.steps.len());
-        self.steps.push(Step::Launch { uses: Vec::new(), is_enabled: true });
+        self.steps.push(LogStep::Launch { uses: Vec::new(), is_enabled: true });
     }
 
     pub(super) fn add_to_last_launch(&mut self, access: &Access<'_>) {
-        if let Some(Step::Launch { uses, .. }) = self.steps.last_mut() {
+        if let Some(LogStep::Launch { uses, .. }) = self.steps.last_mut() {
             uses.extend(LoggedUse::of(access));
         }
     }
@@ -123,18 +125,18 @@ impl UseLog {
     /// Adds a conditional node, or a child graph as the one arm of a choice.
     pub(super) fn add_choice(&mut self, arms: Vec<Self>, runs: Runs) {
         self.needs_commits |= arms.iter().any(|arm| arm.needs_commits);
-        self.steps.push(Step::Choice { arms, runs });
+        self.steps.push(LogStep::Choice { arms, runs });
     }
 
     pub(super) fn set_launch(&mut self, number: usize, accesses: &[Access<'_>]) {
-        if let Step::Launch { uses, .. } = &mut self.steps[self.launches[number]] {
+        if let LogStep::Launch { uses, .. } = &mut self.steps[self.launches[number]] {
             uses.clear();
             uses.extend(accesses.iter().filter_map(LoggedUse::of));
         }
     }
 
     pub(super) fn set_enabled(&mut self, number: usize, enables: bool) {
-        if let Step::Launch { is_enabled, .. } = &mut self.steps[self.launches[number]] {
+        if let LogStep::Launch { is_enabled, .. } = &mut self.steps[self.launches[number]] {
             *is_enabled = enables;
         }
     }
@@ -160,10 +162,10 @@ impl UseLog {
     fn apply(&self, outcome: &mut Outcome) -> Result<()> {
         for step in &self.steps {
             match step {
-                Step::Use(logged) => logged.apply(outcome)?,
-                Step::Launch { is_enabled: false, .. } => {}
-                Step::Launch { uses, .. } => uses.iter().try_for_each(|it| it.apply(outcome))?,
-                Step::Choice { arms, runs } => apply_choice(arms, *runs, outcome)?,
+                LogStep::Use(logged) => logged.apply(outcome)?,
+                LogStep::Launch { is_enabled: false, .. } => {}
+                LogStep::Launch { uses, .. } => uses.iter().try_for_each(|it| it.apply(outcome))?,
+                LogStep::Choice { arms, runs } => apply_choice(arms, *runs, outcome)?,
             }
         }
         Ok(())

@@ -4,7 +4,7 @@ use std::fmt;
 use cuda_driver::Version;
 
 use super::Target;
-use super::target::Format;
+use super::target::OutputFormat;
 use crate::base::Result;
 use crate::ops::Module;
 use crate::runtime::Device;
@@ -39,7 +39,7 @@ impl Compiled {
 
     /// The PTX, if that was the target.
     pub fn ptx(&self) -> Option<&str> {
-        str::from_utf8(&self.output.image).ok().filter(|_| self.target.format == Format::Ptx)
+        str::from_utf8(&self.output.image).ok().filter(|_| self.target.format == OutputFormat::Ptx)
     }
 
     /// The symbol behind one of the program's name expressions.

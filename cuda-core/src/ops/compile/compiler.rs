@@ -7,7 +7,7 @@ use cuda_driver::{ComputeCapability, Version, nvrtc};
 use super::compiled::Output;
 use super::error::{c_string, refused};
 use super::find::Install;
-use super::target::Format;
+use super::target::OutputFormat;
 use super::{CompileError, Compiled, Program, Target};
 use crate::base::{Error, ErrorKind, Result};
 use crate::ops::Module;
@@ -81,7 +81,8 @@ impl Compiler {
 
     fn unsupported(&self, architecture: ComputeCapability) -> Error {
         let known: Vec<_> = self.architectures().iter().map(ToString::to_string).collect();
-        let (version, known) = (self.version(), known.join(", "));
+        let version = self.version();
+        let known = known.join(", ");
         let message = format!("NVRTC {version} compiles for {known}, and not for {architecture}");
         Error::of(ErrorKind::NotSupported, message)
     }
@@ -124,9 +125,9 @@ impl Compiler {
             return Err(refused(CompileError { failure, cause, log, advice }));
         }
         let image = match target.format {
-            Format::Ptx => unit.ptx().map(String::into_bytes),
-            Format::Cubin => unit.cubin(),
-            Format::LtoIr => unit.lto_ir(),
+            OutputFormat::Ptx => unit.ptx().map(String::into_bytes),
+            OutputFormat::Cubin => unit.cubin(),
+            OutputFormat::LtoIr => unit.lto_ir(),
         };
         let image = image.map_err(refused)?;
         if image.is_empty() && !unit.lto_ir().map_err(refused)?.is_empty() {
@@ -173,7 +174,7 @@ impl Compiler {
         let folders = self.install.headers.folders.iter();
         let toolkit = folders.map(|folder| format!("--include-path={}", folder.display()));
         let architecture = format!("--gpu-architecture={}", target.for_nvrtc());
-        let lto = (target.format == Format::LtoIr).then(|| "--dlink-time-opt".to_owned());
+        let lto = (target.format == OutputFormat::LtoIr).then(|| "--dlink-time-opt".to_owned());
         Ok(program
             .options
             .iter()

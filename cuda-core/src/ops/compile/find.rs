@@ -76,7 +76,8 @@ impl Install {
         // SAFETY: passed on to the caller.
         let nvrtc = unsafe { Nvrtc::load_from(path) };
         let nvrtc = nvrtc.map_err(|error| Error::new(ErrorKind::NotFound, error))?;
-        let (path, version) = (nvrtc.path(), nvrtc.version().map_err(refused)?);
+        let path = nvrtc.path();
+        let version = nvrtc.version().map_err(refused)?;
         Ok(Self {
             architectures: nvrtc.architectures().map_err(refused)?,
             headers: Headers::installed_with(path.as_deref(), version),
@@ -140,7 +141,8 @@ impl Install {
         if self.version.major() > needs.driver_major {
             return Some("too new for the driver".to_owned());
         }
-        let (oldest, own) = (self.architectures.iter().min()?, needs.architecture);
+        let oldest = self.architectures.iter().min()?;
+        let own = needs.architecture;
         (*oldest > own).then(|| {
             format!("which starts at compute capability {oldest}, and the device's is {own}")
         })

@@ -86,7 +86,8 @@ impl Headers {
         let missing = log.split_once("open source file \"").and_then(|it| it.1.split('"').next());
         let install = missing.and_then(|missing| self.how_to_get(missing));
         let mismatch = self.mismatch.as_ref().and_then(|(version, folder)| {
-            let (folder, compiler) = (folder.display().to_string(), self.compiler);
+            let folder = folder.display().to_string();
+            let compiler = self.compiler;
             (install.is_some() || log.contains(&folder)).then(|| {
                 format!("the headers in {folder} are CUDA {version}'s, but NVRTC is {compiler}")
             })

@@ -11,8 +11,8 @@ use cuda_driver::nvjitlink::{self, Link};
 use super::compiled::Output;
 use super::error::{c_string, refused};
 use super::find::FoundLinker;
-use super::target::Format;
-use super::units::{Source, Units};
+use super::target::OutputFormat;
+use super::units::{UnitSource, Units};
 use super::{CompileError, Compiled, Compiler, Target};
 use crate::base::{Error, MIB, Result};
 
@@ -36,7 +36,7 @@ const STACK: usize = 16 * MIB;
 pub struct Linker<'a> {
     compiler: &'a Compiler,
     target: Target,
-    sources: Vec<Source<'a>>,
+    sources: Vec<UnitSource<'a>>,
     options: Vec<String>,
 }
 
@@ -53,13 +53,13 @@ impl<'a> Linker<'a> {
     /// Adds code compiled for [`Target::lto`], or from a [relocatable](crate::Program::relocatable)
     /// program. The result knows its name expressions.
     pub fn unit(mut self, compiled: &'a Compiled) -> Self {
-        self.sources.push(Source::Compiled(compiled));
+        self.sources.push(UnitSource::Compiled(compiled));
         self
     }
 
     /// Adds PTX from elsewhere, which may be newer than the driver. Messages call it `name`.
     pub fn ptx(mut self, name: &'a str, text: &'a str) -> Self {
-        self.sources.push(Source::Ptx { name, text });
+        self.sources.push(UnitSource::Ptx { name, text });
         self
     }
 
@@ -83,7 +83,7 @@ impl<'a> Linker<'a> {
     ///   version that is no older than it.
     pub fn link(&self) -> Result<Compiled> {
         let target = self.target;
-        if target.format != Format::Cubin {
+        if target.format != OutputFormat::Cubin {
             return Err(Error::invalid(format!("a link makes a cubin, and {target} is not one")));
         }
         let linker = self.compiler.install.linker()?;
@@ -95,7 +95,7 @@ impl<'a> Linker<'a> {
             self.compiler
                 .through_cache(|| super::cache::inputs_of_link(linker, &units, &options), run)
         };
-        let symbols = self.sources.iter().flat_map(Source::name_expressions).collect();
+        let symbols = self.sources.iter().flat_map(UnitSource::name_expressions).collect();
         let output = Output { symbols, ..run()? };
         Ok(Compiled { output, name: units.names(), target, made_by: linker.version })
     }

@@ -122,7 +122,9 @@ fn python_folders() -> Vec<PathBuf> {
     }
     prefixes.extend(cfg!(unix).then(|| PathBuf::from("/usr/local")));
     let mut folders = listed_in("PYTHONPATH");
-    prefixes.iter().for_each(|prefix| folders.extend(package_folders(prefix)));
+    for prefix in prefixes.iter() {
+        folders.extend(package_folders(prefix));
+    }
     folders
 }
 

@@ -16,13 +16,13 @@ use crate::base::{Error, ErrorKind, Result};
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[must_use]
 pub struct Target {
-    pub(super) format: Format,
+    pub(super) format: OutputFormat,
     pub(super) architecture: ComputeCapability,
     variant: Variant,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Format {
+pub(super) enum OutputFormat {
     Ptx,
     Cubin,
     LtoIr,
@@ -38,18 +38,18 @@ enum Variant {
 impl Target {
     /// PTX, for this architecture and all later ones. The driver must be as new as NVRTC.
     pub fn ptx(architecture: ComputeCapability) -> Self {
-        Self { format: Format::Ptx, architecture, variant: Variant::Plain }
+        Self { format: OutputFormat::Ptx, architecture, variant: Variant::Plain }
     }
 
     /// Machine code, which any driver of NVRTC's major version loads.
     pub fn cubin(architecture: ComputeCapability) -> Self {
-        Self { format: Format::Cubin, architecture, variant: Variant::Plain }
+        Self { format: OutputFormat::Cubin, architecture, variant: Variant::Plain }
     }
 
     /// Code for a [`Linker`](crate::Linker) to optimise together with other units. It cannot be
     /// loaded until then.
     pub fn lto(architecture: ComputeCapability) -> Self {
-        Self { format: Format::LtoIr, architecture, variant: Variant::Plain }
+        Self { format: OutputFormat::LtoIr, architecture, variant: Variant::Plain }
     }
 
     /// Allows instructions that only this architecture has, such as Hopper's `wgmma`.
@@ -65,7 +65,11 @@ impl Target {
 
     /// The value of NVRTC's `--gpu-architecture`.
     pub(super) fn for_nvrtc(self) -> Self {
-        if self.format == Format::LtoIr { Self { format: Format::Ptx, ..self } } else { self }
+        if self.format == OutputFormat::LtoIr {
+            Self { format: OutputFormat::Ptx, ..self }
+        } else {
+            self
+        }
     }
 
     /// Whether machine code for this target can be part of a link for `output`.
@@ -96,9 +100,9 @@ impl Target {
 impl fmt::Display for Target {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let prefix = match self.format {
-            Format::Ptx => "compute",
-            Format::Cubin => "sm",
-            Format::LtoIr => "lto",
+            OutputFormat::Ptx => "compute",
+            OutputFormat::Cubin => "sm",
+            OutputFormat::LtoIr => "lto",
         };
         let ComputeCapability { major, minor } = self.architecture;
         let suffix = match self.variant {

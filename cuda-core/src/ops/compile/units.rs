@@ -12,7 +12,7 @@ use crate::base::{Error, ErrorKind, Result};
 use crate::ops::kernel::{Image, ImageFormat};
 
 #[derive(Clone, Copy)]
-pub(super) enum Source<'a> {
+pub(super) enum UnitSource<'a> {
     Compiled(&'a Compiled),
     Ptx { name: &'a str, text: &'a str },
 }
@@ -26,7 +26,7 @@ pub(super) struct Unit<'a> {
 
 pub(super) struct Units<'a>(Vec<Unit<'a>>);
 
-impl<'a> Source<'a> {
+impl<'a> UnitSource<'a> {
     pub(super) fn name_expressions(&self) -> HashMap<String, String> {
         match self {
             Self::Compiled(compiled) => compiled.output.symbols.clone(),
@@ -46,7 +46,8 @@ impl<'a> Source<'a> {
             (_, ImageFormat::Ptx) => Input::Ptx,
             (Self::Ptx { .. }, _) => return Err(unfit("it is not PTX")),
             (Self::Compiled(code), _) if !linker.suits(code.made_by) => {
-                let (theirs, ours) = (code.made_by, linker.version);
+                let theirs = code.made_by;
+                let ours = linker.version;
                 return Err(unfit(&format!("CUDA {theirs} made it, and nvJitLink is {ours}")));
             }
             (_, ImageFormat::LtoIr) => Input::LtoIr,
@@ -69,7 +70,7 @@ impl<'a> Source<'a> {
 
 impl<'a> Units<'a> {
     pub(super) fn check(
-        sources: &[Source<'a>],
+        sources: &[UnitSource<'a>],
         target: Target,
         linker: &FoundLinker,
     ) -> Result<Self> {
@@ -95,7 +96,8 @@ impl<'a> Units<'a> {
             for symbol in &unit.image.outline.exported {
                 let owner = *owners.entry(symbol).or_insert(index);
                 if owner != index {
-                    let (first, second) = (self.0[owner].name, unit.name);
+                    let first = self.0[owner].name;
+                    let second = unit.name;
                     let message = format!("{symbol} is defined twice, in {first} and in {second}");
                     return Err(Error::of(ErrorKind::Compile, message));
                 }

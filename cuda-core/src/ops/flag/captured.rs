@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::schedule::OfferedSignal;
-use super::{FlagState, Operation};
+use super::{FlagOperation, FlagState};
 use crate::base::{Error, ErrorKind, Mutex, Rank, Result};
 use crate::runtime::Stream;
 
@@ -12,7 +12,7 @@ use crate::runtime::Stream;
 #[derive(Clone)]
 pub(crate) struct FlagUse {
     flag: Arc<FlagState>,
-    operation: Operation,
+    operation: FlagOperation,
 }
 
 /// While it exists, a graph may yet give this signal, so the waits for it are not stuck.
@@ -25,12 +25,13 @@ pub(crate) struct Offer {
 pub(crate) struct CapturedFlags(Mutex<(Vec<FlagUse>, Vec<Offer>)>);
 
 impl FlagUse {
-    pub(super) fn new(flag: &Arc<FlagState>, operation: Operation) -> Self {
+    pub(super) fn new(flag: &Arc<FlagState>, operation: FlagOperation) -> Self {
         Self { flag: flag.clone(), operation }
     }
 
     pub(crate) fn check_can_replay(&self) -> Result<()> {
-        if matches!(self.operation, Operation::Wait(_)) && self.flag.schedule.lock().is_released {
+        if matches!(self.operation, FlagOperation::Wait(_)) && self.flag.schedule.lock().is_released
+        {
             let problem = "the graph waits on a flag that has been dropped, and that nothing can \
                            signal; keep a handle to the flag for as long as the graph is replayed";
             return Err(Error::of(ErrorKind::Aborted, problem));
@@ -78,9 +79,11 @@ impl Default for CapturedFlags {
 impl CapturedFlags {
     pub(crate) fn add(&self, new: FlagUse) {
         let (uses, offers) = &mut *self.0.lock();
-        if let Operation::Signal(value) = new.operation {
+        if let FlagOperation::Signal(value) = new.operation {
             let after = uses.iter().find_map(|earlier| match earlier.operation {
-                Operation::Wait(wanted) if Arc::ptr_eq(&earlier.flag, &new.flag) => Some(wanted),
+                FlagOperation::Wait(wanted) if Arc::ptr_eq(&earlier.flag, &new.flag) => {
+                    Some(wanted)
+                }
                 _ => None,
             });
             let signal = OfferedSignal { value, after };

@@ -9,7 +9,7 @@ use std::fmt;
 use std::sync::Arc;
 
 pub(crate) use captured::{CapturedFlags, FlagUse, Offer};
-use schedule::{Operation, Schedule};
+use schedule::{FlagOperation, Schedule};
 use word::Word;
 
 use crate::base::{Mutex, Rank, Result};
@@ -37,10 +37,10 @@ use crate::runtime::{Device, Stream};
 /// # Ok::<(), cuda_core::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Flag(Arc<Handles>);
+pub struct Flag(Arc<FlagHandles>);
 
 /// Shared by the user's handles, which alone can store a value from the host.
-struct Handles(Arc<FlagState>);
+struct FlagHandles(Arc<FlagState>);
 
 /// Shared by the handles, and by the graphs that use the flag.
 struct FlagState {
@@ -48,7 +48,7 @@ struct FlagState {
     schedule: Mutex<Schedule>,
 }
 
-impl Drop for Handles {
+impl Drop for FlagHandles {
     fn drop(&mut self) {
         self.0.change_and_release(Schedule::note_last_handle_dropped);
     }
@@ -60,7 +60,7 @@ impl Flag {
     /// A flag at 0, in pinned memory that every device reaches.
     pub fn new(device: &Device) -> Result<Self> {
         let schedule = Mutex::new(Rank::Flag, Schedule::default());
-        Ok(Self(Arc::new(Handles(Arc::new(FlagState { word: Word::new(device)?, schedule })))))
+        Ok(Self(Arc::new(FlagHandles(Arc::new(FlagState { word: Word::new(device)?, schedule })))))
     }
 
     /// The value now. After a [`Stream::signal`]'s value, that stream's earlier work has finished.
@@ -93,7 +93,7 @@ impl fmt::Debug for Flag {
 impl Stream {
     /// Queues a write of `value` to `flag`. In a capture, each replay writes it.
     pub fn signal(&self, flag: &Flag, value: u32) -> Result<()> {
-        self.use_flag(flag, Operation::Signal(value))
+        self.use_flag(flag, FlagOperation::Signal(value))
     }
 
     /// Holds later work back until `flag` has reached `value`. The comparison wraps, so a counter
@@ -105,10 +105,10 @@ impl Stream {
     /// - The thread that is to store the value must not wait for this stream first. Loading a
     ///   module, a kernel's first launch and some drops wait for the whole device.
     pub fn wait_until(&self, flag: &Flag, value: u32) -> Result<()> {
-        self.use_flag(flag, Operation::Wait(value))
+        self.use_flag(flag, FlagOperation::Wait(value))
     }
 
-    fn use_flag(&self, flag: &Flag, operation: Operation) -> Result<()> {
+    fn use_flag(&self, flag: &Flag, operation: FlagOperation) -> Result<()> {
         let state = flag.state();
         if let Some(capture) = self.capture() {
             capture.admit_outer_node("a use of a flag")?;

@@ -53,7 +53,8 @@ impl Keeper {
     const PERIOD: Duration = Duration::from_millis(1);
 
     fn start(flag: &Arc<FlagState>, release: Release) -> Result<Self> {
-        let (flag, (stop, stopped)) = (flag.clone(), mpsc::channel());
+        let flag = flag.clone();
+        let (stop, stopped) = mpsc::channel();
         let thread = thread::Builder::new().name("ferrule-flag".into()).spawn(move || {
             while stopped.recv_timeout(Self::PERIOD) == Err(RecvTimeoutError::Timeout) {
                 flag.word.store(release.value);

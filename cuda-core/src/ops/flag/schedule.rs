@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::context::{Fallible, Ticket};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Operation {
+pub(super) enum FlagOperation {
     Wait(u32),
     Signal(u32),
 }
@@ -72,10 +72,10 @@ impl Schedule {
         self.passed.iter().chain(&self.blocked)
     }
 
-    pub(super) fn note_queued(&mut self, operation: Operation, work: Ticket) {
+    pub(super) fn note_queued(&mut self, operation: FlagOperation, work: Ticket) {
         let queued = match operation {
-            Operation::Signal(value) => Queued::Signal(value, work),
-            Operation::Wait(wanted) => {
+            FlagOperation::Signal(value) => Queued::Signal(value, work),
+            FlagOperation::Wait(wanted) => {
                 // The stream goes on to use the results of whichever one signals.
                 let signals = self.all().rev().filter_map(Queued::signal);
                 if let Some((_, signal)) = signals.take_while(|it| reaches(it.0, wanted)).last() {

@@ -4,10 +4,10 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use super::Operation;
+use super::FlagOperation;
 use crate::backing::KeptBytes;
 use crate::base::{MemoryKind, Result};
-use crate::context::Gpu;
+use crate::context::DeviceState;
 use crate::memory::{Allocation, Buffer, Extent, Readiness};
 use crate::runtime::{Device, Stream};
 
@@ -33,7 +33,7 @@ impl Word {
         Buffer::from_allocation(memory, 1).map(Self)
     }
 
-    pub(super) fn gpu(&self) -> &Gpu {
+    pub(super) fn gpu(&self) -> &DeviceState {
         self.0.allocation().origin().gpu()
     }
 
@@ -58,7 +58,7 @@ impl Word {
     pub(super) fn queue(
         &self,
         stream: &Stream,
-        operation: Operation,
+        operation: FlagOperation,
         note: impl FnOnce(),
     ) -> Result<()> {
         let word = self.0.view();
@@ -66,8 +66,8 @@ impl Word {
         // SAFETY: the word is aligned and pinned, and is freed only after this declared use.
         unsafe {
             match operation {
-                Operation::Signal(value) => submission.raw().write_u32(word.start(), value)?,
-                Operation::Wait(value) => submission.raw().wait_for_u32(word.start(), value)?,
+                FlagOperation::Signal(value) => submission.raw().write_u32(word.start(), value)?,
+                FlagOperation::Wait(value) => submission.raw().wait_for_u32(word.start(), value)?,
             }
         }
         note();

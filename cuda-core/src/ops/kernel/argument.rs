@@ -25,9 +25,9 @@ use crate::ops::reach::Operand;
 #[diagnostic::on_unimplemented(
     note = "a kernel takes `Pod` values, `&buffer`, `&mut buffer` and views; pass a `bool` as a `u8`"
 )]
-pub trait KernelArgument: Pass {}
+pub trait KernelArgument: PassToKernel {}
 
-impl<A: Pass> KernelArgument for A {}
+impl<A: PassToKernel> KernelArgument for A {}
 
 /// All the arguments of a launch: a tuple of up to 24 [`KernelArgument`]s, or an
 /// [`ArgumentList`]. This trait is sealed.
@@ -37,7 +37,7 @@ pub trait KernelArguments: PassAll {}
 impl<A: PassAll> KernelArguments for A {}
 
 #[expect(unnameable_types, reason = "it seals a public trait")]
-pub trait Pass {
+pub trait PassToKernel {
     #[doc(hidden)]
     fn passed(&self) -> Passed<'_>;
 }
@@ -53,7 +53,7 @@ pub trait PassAll {
 #[derive(Debug)]
 #[expect(unnameable_types, reason = "only the sealed traits use it")]
 pub struct Passed<'a> {
-    value: Value<'a>,
+    value: ArgumentValue<'a>,
     pub(super) memory: Option<Access<'a>>,
     /// The same use, to check that the device reaches it.
     pub(super) operand: Option<Operand<'a>>,
@@ -61,7 +61,7 @@ pub struct Passed<'a> {
 }
 
 #[derive(Debug)]
-enum Value<'a> {
+enum ArgumentValue<'a> {
     Bytes(&'a [u8]),
     Address(DevicePtr),
     Withheld,
@@ -73,21 +73,26 @@ impl<'a> Passed<'a> {
     pub(crate) fn memory<T: Pod>(view: View<'a, T>, usage: Use) -> Self {
         let memory = view.access().map(|access| access.with_usage(usage).in_part());
         let operand = Some((view.allocation(), usage));
-        Self { value: Value::Address(view.start()), memory, operand, type_name: "a pointer" }
+        Self {
+            value: ArgumentValue::Address(view.start()),
+            memory,
+            operand,
+            type_name: "a pointer",
+        }
     }
 
     /// The same use of memory, with `bytes` in place of the pointer.
     pub(super) fn described_by(self, bytes: &'a [u8], type_name: &'static str) -> Self {
-        Self { value: Value::Bytes(bytes), type_name, ..self }
+        Self { value: ArgumentValue::Bytes(bytes), type_name, ..self }
     }
 
     /// The size of the kernel's parameter, if there is one for this argument.
     #[inline]
     pub(super) fn size(&self) -> Option<usize> {
         match self.value {
-            Value::Bytes(bytes) => Some(bytes.len()),
-            Value::Address(address) => Some(size_of_val(&address)),
-            Value::Withheld => None,
+            ArgumentValue::Bytes(bytes) => Some(bytes.len()),
+            ArgumentValue::Address(address) => Some(size_of_val(&address)),
+            ArgumentValue::Withheld => None,
         }
     }
 }
@@ -108,13 +113,13 @@ impl<'a> Room<'a> {
         let mut count = 0;
         for (argument, slot) in passed.iter().zip(self.addresses) {
             self.pointers[count] = match argument.value {
-                Value::Bytes(bytes) => bytes.as_ptr().cast_mut().cast(),
-                Value::Address(address) => {
+                ArgumentValue::Bytes(bytes) => bytes.as_ptr().cast_mut().cast(),
+                ArgumentValue::Address(address) => {
                     *slot = address;
                     std::ptr::from_mut(slot).cast()
                 }
                 // Overwritten or never read. With a `continue` here, the loop does not unroll.
-                Value::Withheld => null_mut(),
+                ArgumentValue::Withheld => null_mut(),
             };
             count += usize::from(argument.size().is_some());
         }
@@ -122,10 +127,10 @@ impl<'a> Room<'a> {
     }
 }
 
-impl<T: Pod> Pass for T {
+impl<T: Pod> PassToKernel for T {
     #[inline]
     fn passed(&self) -> Passed<'_> {
-        let value = Value::Bytes(bytemuck::bytes_of(self));
+        let value = ArgumentValue::Bytes(bytemuck::bytes_of(self));
         Passed { value, memory: None, operand: None, type_name: type_name::<T>() }
     }
 }
@@ -133,7 +138,7 @@ impl<T: Pod> Pass for T {
 /// Makes arguments of types that have a `view` method.
 macro_rules! pass_views {
     ($($argument:ty $([$storage:ident])? => $usage:ident),*) => {$(
-        impl<T: Pod, $($storage)?> Pass for $argument {
+        impl<T: Pod, $($storage)?> PassToKernel for $argument {
             #[inline]
             fn passed(&self) -> Passed<'_> {
                 Passed::memory(self.view(), Use::$usage)
@@ -155,7 +160,7 @@ pass_views! {
     &mut ViewMut<'_, T> => Write
 }
 
-impl<T: Pod> Pass for View<'_, T> {
+impl<T: Pod> PassToKernel for View<'_, T> {
     #[inline]
     fn passed(&self) -> Passed<'_> {
         Passed::memory(*self, Use::Read)
@@ -170,10 +175,10 @@ impl<T: Pod> Pass for View<'_, T> {
 #[derive(Debug)]
 pub struct Indirect<A>(pub A);
 
-impl<A: KernelArgument> Pass for Indirect<A> {
+impl<A: KernelArgument> PassToKernel for Indirect<A> {
     #[inline]
     fn passed(&self) -> Passed<'_> {
-        Passed { value: Value::Withheld, ..self.0.passed() }
+        Passed { value: ArgumentValue::Withheld, ..self.0.passed() }
     }
 }
 
@@ -217,7 +222,7 @@ pass_tuples!(A B C D E F G H I J K L M N O P Q S T U V W X Y);
 /// # Ok::<(), cuda_core::Error>(())
 /// ```
 #[derive(Default)]
-pub struct ArgumentList<'a>(Vec<Box<dyn Pass + 'a>>);
+pub struct ArgumentList<'a>(Vec<Box<dyn PassToKernel + 'a>>);
 
 static_assertions::assert_not_impl_any!(ArgumentList<'static>: Send, Sync);
 

@@ -140,7 +140,8 @@ impl Kernel {
             )));
         }
         // The driver's own answer leaves out what it reserves for each block, and so does not fit.
-        let (mut fits, mut too_much) = (0, self.limits().most_shared + 1);
+        let mut fits = 0;
+        let mut too_much = self.limits().most_shared + 1;
         while too_much - fits > 1 {
             let bytes = fits.midpoint(too_much);
             let is_held = self.blocks_per_multiprocessor(threads, bytes)? >= blocks;

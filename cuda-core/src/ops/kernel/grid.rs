@@ -11,7 +11,7 @@ use cuda_driver::{ClusterScheduling, Dim3, LaunchConfig, LaunchFlags, StreamPrio
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[must_use]
 pub struct Grid {
-    pub(super) extent: Extent,
+    pub(super) extent: GridExtent,
     pub(super) shared_memory: usize,
     pub(super) cluster: Option<Dim3>,
     flags: LaunchFlags,
@@ -20,14 +20,14 @@ pub struct Grid {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Extent {
+pub(super) enum GridExtent {
     AtLeast { threads: usize },
     Exactly { blocks: Dim3, threads: Dim3 },
 }
 
 impl Grid {
     #[inline]
-    fn of(extent: Extent) -> Self {
+    fn of(extent: GridExtent) -> Self {
         let (cluster, flags, priority, cluster_scheduling) = Default::default();
         Self { extent, shared_memory: 0, cluster, flags, priority, cluster_scheduling }
     }
@@ -36,14 +36,16 @@ impl Grid {
     #[inline(always)]
     pub(super) fn config(&self, blocks: Dim3, threads: Dim3) -> LaunchConfig {
         let mut config = LaunchConfig::new(blocks, threads);
-        (config.shared_memory, config.cluster) = (self.shared_memory as u32, self.cluster);
-        (config.flags, config.priority) = (self.flags, self.priority);
+        config.shared_memory = self.shared_memory as u32;
+        config.cluster = self.cluster;
+        config.flags = self.flags;
+        config.priority = self.priority;
         config.cluster_scheduling = self.cluster_scheduling;
         config
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        self.extent == Extent::AtLeast { threads: 0 }
+        self.extent == GridExtent::AtLeast { threads: 0 }
     }
 
     /// Whether the two differ only in their extents and shared memory.
@@ -54,7 +56,7 @@ impl Grid {
     /// `blocks` of `threads` each. Both are a number, a pair or a triple.
     #[inline]
     pub fn new(blocks: impl Into<Dim3>, threads: impl Into<Dim3>) -> Self {
-        Self::of(Extent::Exactly { blocks: blocks.into(), threads: threads.into() })
+        Self::of(GridExtent::Exactly { blocks: blocks.into(), threads: threads.into() })
     }
 
     /// At least `len` threads along `x`, in blocks of 256, or fewer if the kernel allows no more,
@@ -62,7 +64,7 @@ impl Grid {
     /// With a `len` of 0, nothing runs.
     #[inline]
     pub fn for_len(len: usize) -> Self {
-        Self::of(Extent::AtLeast { threads: len })
+        Self::of(GridExtent::AtLeast { threads: len })
     }
 
     /// Gives each block `bytes` of dynamic shared memory. Past 48 KiB, the kernel is opted in.

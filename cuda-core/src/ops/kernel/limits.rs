@@ -7,7 +7,7 @@ use cuda_driver::{
     LaunchFlags,
 };
 
-use super::grid::Extent;
+use super::grid::GridExtent;
 use super::image::Declared;
 use super::{Grid, Kernel};
 use crate::base::{Error, ErrorKind, Result};
@@ -55,8 +55,8 @@ impl Limits {
             match has_clusters.then(|| of_kernel(K::RequiredClusterWidth)).transpose()? {
                 None | Some(0) => None,
                 Some(x) => {
-                    let (y, z) =
-                        (of_kernel(K::RequiredClusterHeight)?, of_kernel(K::RequiredClusterDepth)?);
+                    let y = of_kernel(K::RequiredClusterHeight)?;
+                    let z = of_kernel(K::RequiredClusterDepth)?;
                     Some((x, y.max(1), z.max(1)).into())
                 }
             };
@@ -101,11 +101,11 @@ impl Kernel {
     #[inline(always)]
     pub(super) fn extents(&self, grid: &Grid) -> Result<Option<(Dim3, Dim3)>> {
         Ok(match grid.extent {
-            Extent::AtLeast { threads: 0 } => None,
-            Extent::AtLeast { threads } => {
+            GridExtent::AtLeast { threads: 0 } => None,
+            GridExtent::AtLeast { threads } => {
                 Some((self.cover(threads, grid)?.into(), self.limits().usual_block))
             }
-            Extent::Exactly { blocks, threads } => Some((blocks, threads)),
+            GridExtent::Exactly { blocks, threads } => Some((blocks, threads)),
         })
     }
 
@@ -165,7 +165,8 @@ impl Kernel {
 
     #[cold]
     fn block_refusal(&self, block: Dim3) -> Error {
-        let (limits, threads) = (self.limits(), volume(block));
+        let limits = self.limits();
+        let threads = volume(block);
         match self.required_block() {
             Some(required) if required != block => self.refusal(format_args!(
                 "it was compiled for a block of {required}, which is {} threads, not {block}",
@@ -202,7 +203,8 @@ impl Kernel {
     }
 
     fn check_cluster(&self, config: &LaunchConfig, stream: Option<&Stream>) -> Result<()> {
-        let (limits, grid) = (self.limits(), config.grid);
+        let limits = self.limits();
+        let grid = config.grid;
         self.require(limits.has_clusters, "clusters, which need compute capability 9.0")?;
         let Some(cluster) = config.cluster.or(limits.required_cluster) else {
             return Err(self.refusal(format_args!(
@@ -253,7 +255,8 @@ impl Kernel {
             return Ok(());
         }
         self.require(limits.has_cooperative, "cooperative launch")?;
-        let (blocks, threads) = (volume(config.grid), volume(config.block) as u32);
+        let blocks = volume(config.grid);
+        let threads = volume(config.block) as u32;
         let each =
             self.function().blocks_per_multiprocessor(threads, config.shared_memory as usize)?;
         let partition = stream.and_then(|stream| stream.queue().green());

@@ -12,7 +12,7 @@ use cuda_driver::{DevicePtr, Function};
 use super::Kernel;
 use super::image::{Image, Outline, linking_advice, needs_linking};
 use crate::base::{Error, ErrorKind, MemoryKind, Mutex, Rank, Result, close};
-use crate::context::{Guarded, Need, Teardown};
+use crate::context::{DeferredDrop, Need, Teardown};
 use crate::memory::{Allocation, Buffer, Extent, Readiness};
 use crate::runtime::{Device, Stream};
 
@@ -34,7 +34,7 @@ pub struct Module(Arc<Loaded>);
 
 pub(crate) struct Loaded {
     /// Each function has a share too, but its kernel drops that before this.
-    raw: Guarded<Arc<cuda_driver::Module>>,
+    raw: DeferredDrop<Arc<cuda_driver::Module>>,
     /// The globals that a buffer stands for at present.
     lent_globals: Mutex<HashSet<DevicePtr>>,
     outline: Outline,
@@ -92,7 +92,7 @@ impl Device {
             .with_recovery(Need::unknown("a module"), load)
             .map_err(with_linking_advice)?;
         Ok(Module(Arc::new(Loaded {
-            raw: self.gpu().guard(Arc::new(raw)),
+            raw: self.gpu().deferred_drop(Arc::new(raw)),
             lent_globals: Mutex::new(Rank::ModuleGlobals, HashSet::new()),
             outline: image.outline,
             symbols,
@@ -158,10 +158,8 @@ impl Module {
             let message = format!("a buffer for the global `{name}` exists already; use that one");
             return Err(Error::of(ErrorKind::InUse, message));
         }
-        let (extent, lent) = (
-            Extent { address, bytes, kind: MemoryKind::Device },
-            LentGlobal(self.clone(), address),
-        );
+        let extent = Extent { address, bytes, kind: MemoryKind::Device };
+        let lent = LentGlobal(self.clone(), address);
         // SAFETY: the variable lives as long as its module, and no other buffer stands for it.
         let allocation =
             unsafe { Allocation::holding(stream, extent, address, Readiness::StreamOrdered, lent) };
@@ -219,7 +217,8 @@ impl Module {
                 "the module is loaded on {ours:?}, but the stream is of another device, {theirs:?}"
             ))
         }
-        let (ours, theirs) = (self.device(), stream.device());
+        let ours = self.device();
+        let theirs = stream.device();
         if ours == theirs { Ok(()) } else { Err(elsewhere(ours, theirs)) }
     }
 }

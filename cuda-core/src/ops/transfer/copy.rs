@@ -22,7 +22,8 @@ impl Stream {
         source: impl Into<View<'a, T>>,
         target: impl Into<ViewMut<'a, T>>,
     ) -> Result<()> {
-        let (source, target) = (source.into(), target.into());
+        let source = source.into();
+        let target = target.into();
         check_lengths(source.len(), target.len())?;
         if source.byte_len() == 0 {
             return self.begin().map(drop);
@@ -92,7 +93,8 @@ impl Stream {
         let submission = self.submit(
             views.iter().flat_map(|(from, to)| from.access().into_iter().chain(to.access())),
         )?;
-        let (raw, fewest) = (submission.raw(), if hints == CopyHints::new() { 2 } else { 1 });
+        let raw = submission.raw();
+        let fewest = if hints == CopyHints::new() { 2 } else { 1 };
         // SAFETY: the borrows make the ranges valid and the targets exclusive. Each use is declared.
         unsafe {
             if copies.len() >= fewest && submission.capture().is_none() && raw.takes_batches() {
@@ -114,7 +116,9 @@ impl Stream {
         target: impl Into<ViewMut<'a, T>>,
         rows: Rows,
     ) -> Result<()> {
-        let (source, target, size) = (source.into(), target.into(), size_of::<T>());
+        let source = source.into();
+        let target = target.into();
+        let size = size_of::<T>();
         let count = rows.count(source.len(), target.len())?;
         if count * size == 0
             || (rows.is_packed(rows.source_pitch) && rows.is_packed(rows.target_pitch))

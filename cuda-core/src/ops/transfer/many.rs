@@ -64,7 +64,8 @@ impl Stream {
     ) -> Result<()> {
         let reads =
             ranges.into_iter().map(|(offset, to)| FileRead { file, offset, target: to.into() });
-        let (reads, size) = (Vec::from_iter(reads), file.metadata()?.len());
+        let reads = Vec::from_iter(reads);
+        let size = file.metadata()?.len();
         for (index, FileRead { offset, target, .. }) in reads.iter().enumerate() {
             let bytes = target.view().byte_len();
             if offset.checked_add(bytes as u64).is_none_or(|end| end > size) {
@@ -83,7 +84,9 @@ impl Stream {
         name: impl Fn(usize) -> String + Sync,
     ) -> Result<()> {
         let readers = Vec::from_iter(reads.iter().enumerate().map(|(index, read)| {
-            let (file, start, name) = (read.file, read.offset, &name);
+            let file = read.file;
+            let start = read.offset;
+            let name = &name;
             move |offset: usize, into: &mut [u8]| {
                 read_at(file, start + offset as u64, into).map_err(|error| {
                     let problem = format!("{} could not be read: {error}", name(index));
@@ -129,7 +132,8 @@ impl Stream {
         let uploads = Vec::from_iter(uploads);
         let entered = self.gpu().enter()?;
         let submission = self.submit_long(pairs.filter_map(|(_, target)| target.access()))?;
-        let (staging, options) = (self.device().staging(), (threads, submission.lead()));
+        let staging = self.device().staging();
+        let options = (threads, submission.lead());
         // SAFETY: the stream is not capturing, and each write is declared.
         unsafe { staging.upload(&entered, self.queue(), &uploads, options) }
     }

@@ -38,8 +38,10 @@ impl Stream {
         if !is_between_devices || !users.contains(&self.device().id()) {
             return self.detour(blocked, |there| there.copy_2d(source, target.slice(..)?, rows));
         }
-        let (from, to) = (self.sibling(users[0])?, self.sibling(users[1])?);
-        let (from, to) = (from.context(), to.context());
+        let from = self.sibling(users[0])?;
+        let to = self.sibling(users[1])?;
+        let from = from.context();
+        let to = to.context();
         let rows = ByteRows::new(&source, &target, rows);
         let submission = self.submit(rows.accesses(&source, &target))?;
         let raw = submission.raw();

@@ -1,4 +1,4 @@
-//! Copies to and from borrowed host slices, which are finished with when the call returns.
+//! Copies to and from borrowed host slices, which are no longer in use when the call returns.
 #![allow(unsafe_code)]
 
 use std::mem::MaybeUninit;

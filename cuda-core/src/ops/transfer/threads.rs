@@ -38,9 +38,9 @@ pub struct CopyThreads {
 }
 
 /// One transfer's hold on the threads.
-struct InUse<'a>(&'a AtomicBool);
+struct BusyGuard<'a>(&'a AtomicBool);
 
-impl Drop for InUse<'_> {
+impl Drop for BusyGuard<'_> {
     fn drop(&mut self) {
         self.0.store(false, Ordering::Relaxed);
     }
@@ -49,7 +49,7 @@ impl Drop for InUse<'_> {
 static_assertions::assert_impl_all!(CopyThreads: Send, Sync);
 
 impl CopyThreads {
-    /// Starts as many as fill the link together with the caller, or as the host has other cores.
+    /// Starts as many as fill PCIe together with the caller, or as the host has other cores.
     pub fn new(device: &Device) -> Result<Self> {
         let cores = thread::available_parallelism().map_or(1, NonZeroUsize::get);
         let others = NonZeroUsize::new(cores.min(MOST_THREADS) - 1);
@@ -99,21 +99,24 @@ impl CopyThreads {
         if self.is_busy.swap(true, Ordering::Relaxed) {
             return transfer(Threads::Scoped);
         }
-        let _in_use = InUse(&self.is_busy);
+        let _in_use = BusyGuard(&self.is_busy);
         transfer(self.pool.as_ref().map_or(Threads::Scoped, Threads::Pool))
     }
 }
 
 impl Drop for CopyThreads {
     fn drop(&mut self) {
-        let (pool, handles) = (self.pool.take(), std::mem::take(&mut self.handles));
+        let pool = self.pool.take();
+        let handles = std::mem::take(&mut self.handles);
         if self.driver.is_forked() {
             return std::mem::forget((pool, handles));
         }
         drop(pool);
         // A thread that ends may call into the driver, which a callback must not wait for.
         if !self.driver.is_in_callback() {
-            handles.into_iter().for_each(|handle| _ = handle.join());
+            for handle in handles {
+                _ = handle.join();
+            }
         }
     }
 }

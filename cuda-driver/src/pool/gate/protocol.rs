@@ -9,7 +9,7 @@ use crate::sync::atomic::{AtomicBool, Ordering};
 use crate::sync::{self, Arc, Condvar, Mutex, MutexGuard};
 
 /// How long a call lets the brief ones before it leave. Calls that kept overlapping would put the
-/// destruction off for good, but one that was taken for brief may block after all.
+/// destruction off forever, but one that was taken for brief may block after all.
 const COURTESY: Duration = Duration::from_millis(2);
 
 /// What the gate needs from the driver.

@@ -13,7 +13,7 @@ use bytemuck::Pod;
 
 use super::{Lent, LentMut, SharedStream};
 use crate::base::{Error, ErrorKind, MIB, MemoryKind, Result};
-use crate::context::{Entered, Gpu, Guarded, Need, Teardown};
+use crate::context::{DeferredDrop, DeviceState, Entered, Need, Teardown};
 use crate::fit::ALIGNMENT;
 use crate::memory::{Buffer, View, ViewMut};
 use crate::runtime::{Device, Stream};
@@ -49,7 +49,7 @@ const NEARLY_FULL: usize = 512 * MIB;
 /// ```
 pub struct Blas {
     /// Graphs keep it too.
-    handle: Arc<Guarded<Handle>>,
+    handle: Arc<DeferredDrop<Handle>>,
     workspace: Buffer<u8>,
     /// What the handle is bound to between calls, so that it names no stream that may be destroyed.
     resting: Arc<CudaStream>,
@@ -65,7 +65,7 @@ pub struct BlasCalls<'a> {
 struct Handle {
     /// Only the `Blas` locks it, and the drop takes it.
     blas: Mutex<Option<CudaBlas>>,
-    gpu: Gpu,
+    gpu: DeviceState,
 }
 
 static_assertions::assert_impl_all!(Blas: Send, Sync);
@@ -92,10 +92,11 @@ impl Blas {
             ));
         }
         let device = workspace.home().device().clone();
-        let (resting, gpu) = (device.to_cudarc()?.default_stream(), device.gpu());
+        let resting = device.to_cudarc()?.default_stream();
+        let gpu = device.gpu();
         let blas = gpu.with_recovery(Need::unknown("cuBLAS"), |_| create(&device, &resting))?;
         let handle = Handle { blas: Mutex::new(Some(blas)), gpu: gpu.clone() };
-        Ok(Self { handle: Arc::new(gpu.guard(handle)), workspace, resting })
+        Ok(Self { handle: Arc::new(gpu.deferred_drop(handle)), workspace, resting })
     }
 
     /// Runs `calls` with the handle bound to `stream`. In a capture they are recorded, and the graph
@@ -114,9 +115,12 @@ impl Blas {
         // only to the handle, which gives it to nobody, and which `Bound` takes it from again.
         let shared = unsafe { SharedStream::export(stream, self.resting.context())? };
         let shared = SharedStream { home: self.resting.clone(), ..shared };
-        let (bytes, address) = (self.workspace.len(), self.workspace.view().start());
+        let bytes = self.workspace.len();
+        let address = self.workspace.view().start();
         let _workspace = shared.lend_mut(&mut self.workspace)?;
-        stream.capture().inspect(|capture| capture.keep(&self.handle));
+        if let Some(capture) = stream.capture() {
+            capture.keep(&self.handle);
+        }
         let mut handle = self.handle.blas.lock().unwrap_or_else(PoisonError::into_inner);
         let blas = handle.as_mut().expect("only the drop takes the handle");
         stream.device().context().with_current(|| {
@@ -190,7 +194,8 @@ impl Teardown for Handle {
 impl Drop for Handle {
     /// cuBLAS waits for the whole device, which would ruin an open capture.
     fn drop(&mut self) {
-        let (gpu, blas) = (&self.gpu, self.blas.get_mut().unwrap_or_else(PoisonError::into_inner));
+        let gpu = &self.gpu;
+        let blas = self.blas.get_mut().unwrap_or_else(PoisonError::into_inner);
         // cudarc panics if the call fails, as it does in a context that is lost.
         let mut destroy = || _ = std::panic::catch_unwind(AssertUnwindSafe(|| drop(blas.take())));
         let destroyed = gpu.enter().ok().and_then(|entered| {

@@ -68,7 +68,8 @@ impl SharedStream {
         slice: CudaView<'_, T>,
         work: impl FnOnce(View<'_, T>) -> Result<R>,
     ) -> Result<R> {
-        let (home, len) = (slice.stream().clone(), slice.len());
+        let home = slice.stream().clone();
+        let len = slice.len();
         // SAFETY: these are the slice's own, and `work` can only read.
         unsafe {
             self.borrow(&home, len, || slice.view_ptr(&self.theirs), |view| work(view.view()))
@@ -81,7 +82,8 @@ impl SharedStream {
         slice: CudaViewMut<'_, T>,
         work: impl FnOnce(ViewMut<'_, T>) -> Result<R>,
     ) -> Result<R> {
-        let (home, len) = (slice.stream().clone(), slice.len());
+        let home = slice.stream().clone();
+        let len = slice.len();
         // SAFETY: these are the slice's own, and it is borrowed mutably.
         unsafe { self.borrow(&home, len, || slice.view_ptr_mut(&self.theirs), work) }
     }

@@ -84,7 +84,8 @@ impl Nccl {
         devices: &[Device],
         start: impl FnOnce(Vec<Arc<CudaStream>>) -> Result<Vec<Comm>, NcclError>,
     ) -> Result<Self> {
-        let (mut streams, mut peers) = (Vec::new(), Vec::new());
+        let mut streams = Vec::new();
+        let mut peers = Vec::new();
         for device in devices {
             let context = device.to_cudarc()?;
             let stream = super::call_cudarc(device, || context.new_stream())?;
@@ -133,7 +134,8 @@ impl Nccl {
         }
         let members =
             self.streams().zip(&self.peers).map(|(stream, peers)| Member { stream, peers });
-        let (group, mut lent) = (Group::open(members.collect())?, Vec::new());
+        let group = Group::open(members.collect())?;
+        let mut lent = Vec::new();
         for (index, (shared, input)) in self.streams.iter().zip(inputs).enumerate() {
             lent.push(lend(&NcclRank { shared, index, group: &group }, input)?);
         }
@@ -179,7 +181,8 @@ impl Drop for Nccl {
     /// cudarc aborts a communicator, which would cut its work short.
     fn drop(&mut self) {
         for (comm, shared) in std::mem::take(&mut self.comms).into_iter().zip(&self.streams) {
-            let (stream, mut comm) = (shared.stream(), Some(comm));
+            let stream = shared.stream();
+            let mut comm = Some(comm);
             // cudarc panics if the call fails, as it does in a context that is lost.
             let abort = || _ = catch_unwind(AssertUnwindSafe(|| drop(comm.take())));
             let waited = self.streams().try_for_each(Stream::synchronize);

@@ -60,7 +60,8 @@ pub trait Element: Pod + Send + Sync {
 
 /// The trait is safe to implement, so its claim is checked.
 pub(super) fn data_type_of<T: Element>() -> Result<DataType> {
-    let (claimed, bytes) = (T::DATA_TYPE, size_of::<T>());
+    let claimed = T::DATA_TYPE;
+    let bytes = size_of::<T>();
     if bytes > 0 && usize::from(claimed.bits) * usize::from(claimed.lanes) == bytes * 8 {
         return Ok(claimed);
     }

@@ -62,7 +62,9 @@ impl<T: Element> Tensor<T> {
     /// # Safety
     /// `consumer` may use the buffer as `flags` allow, for as long as the result exists.
     unsafe fn describe(self: &Arc<Self>, consumer: &Stream, flags: u64) -> Result<ManagedTensor> {
-        let (buffer, layout, kind) = (&self.buffer, &self.layout, self.buffer.kind());
+        let buffer = &self.buffer;
+        let layout = &self.layout;
+        let kind = self.buffer.kind();
         // The buffer may have been replaced through `buffer_mut`.
         layout.check_fits(buffer.len())?;
         let Some(&(device_type, _)) = abi::DEVICE_TYPES.iter().find(|(_, known)| *known == kind)
@@ -71,7 +73,8 @@ impl<T: Element> Tensor<T> {
             return Err(Error::of(ErrorKind::NotSupported, reason));
         };
         let memory = buffer.view().allocation();
-        let (start, device) = (memory.host_address(), memory.origin().device().id());
+        let start = memory.host_address();
+        let device = memory.origin().device().id();
         let shape = Vec::from_iter(layout.shape().iter().map(|&extent| extent as i64));
         let strides = Vec::from_iter(layout.strides().iter().map(|&stride| stride as i64));
         // Some consumers ignore `byte_offset`, so the pointer itself is moved.

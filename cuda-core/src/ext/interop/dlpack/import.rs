@@ -21,14 +21,17 @@ impl<T: Element> Tensor<T> {
     /// The elements are not `T`s, the memory is out of the device's reach, or the description is
     /// malformed. The tensor is deleted.
     pub fn import(managed: ManagedTensor) -> Result<Self> {
-        let (stream, description) = (managed.stream().clone(), *managed.description());
+        let stream = managed.stream().clone();
+        let description = *managed.description();
         stream.driver().check_process()?;
         stream.queue().check_runs()?;
-        let (found, wanted) = (description.data_type, data_type_of::<T>()?);
+        let found = description.data_type;
+        let wanted = data_type_of::<T>()?;
         if found != wanted {
             return Err(Error::invalid(format!("the tensor holds {found}, not {wanted}")));
         }
-        let (kind, layout) = (memory_kind(&description, &stream)?, read_layout(&managed)?);
+        let kind = memory_kind(&description, &stream)?;
+        let layout = read_layout(&managed)?;
         let Some((before, after)) = layout.reach() else {
             return Self::new(
                 Buffer::from_allocation(Allocation::empty(&stream, kind), 0)?,
@@ -43,7 +46,8 @@ impl<T: Element> Tensor<T> {
             MemoryKind::Pinned => device_address(stream.device().context(), start)?,
             _ => start,
         };
-        let (extent, gate) = (Extent { address, bytes, kind }, managed.gate.clone());
+        let extent = Extent { address, bytes, kind };
+        let gate = managed.gate.clone();
         // SAFETY: a managed tensor's memory is as described, and ours on its stream until deleted.
         let memory = unsafe {
             Allocation::holding(&stream, extent, start, Readiness::StreamOrdered, managed)
@@ -118,7 +122,8 @@ fn read_layout(managed: &ManagedTensor) -> Result<Layout> {
 
 /// The start of `bytes` of memory, of which `before` precede the tensor's first element.
 fn lowest_address(description: &Description, before: usize, bytes: usize) -> Result<DevicePtr> {
-    let (data, offset) = (DevicePtr::from_host(description.data), description.byte_offset);
+    let data = DevicePtr::from_host(description.data);
+    let offset = description.byte_offset;
     let first = data.as_raw().checked_add(offset).filter(|_| data != DevicePtr::NULL);
     let start = first.and_then(|first| first.checked_sub(before as u64));
     match start.filter(|start| start.checked_add(bytes as u64).is_some()) {

@@ -99,7 +99,8 @@ impl Layout {
     pub fn check_fits(&self, len: usize) -> Result<()> {
         let Some((before, after)) = self.reach else { return Ok(()) };
         let offset = self.offset as i128;
-        let (first, last) = (offset - before as i128, offset + after as i128);
+        let first = offset - before as i128;
+        let last = offset + after as i128;
         if first >= 0 && last < len as i128 {
             return Ok(());
         }
@@ -114,7 +115,8 @@ impl Layout {
 }
 
 fn reach(shape: &[usize], strides: &[isize]) -> Option<(usize, usize)> {
-    let (mut before, mut after) = (0usize, 0usize);
+    let mut before = 0usize;
+    let mut after = 0usize;
     for (extent, stride) in shape.iter().zip(strides) {
         let side = if *stride < 0 { &mut before } else { &mut after };
         *side = side.checked_add((extent - 1).checked_mul(stride.unsigned_abs())?)?;

@@ -32,7 +32,8 @@ pub(super) fn decode(key: &Key, bytes: &[u8]) -> Option<Output> {
     if Sha256::digest(covered)[..] != checksum[..] {
         return None;
     }
-    let (image, log) = (field(&mut rest)?.to_vec(), text(&mut rest)?);
+    let image = field(&mut rest)?.to_vec();
+    let log = text(&mut rest)?;
     let mut output = Output { image, log, symbols: Default::default() };
     while !rest.is_empty() {
         output.symbols.insert(text(&mut rest)?, text(&mut rest)?);
@@ -58,8 +59,8 @@ mod tests {
     #[test]
     fn any_damage_is_refused_and_none_panics_even_under_a_right_checksum() {
         let symbols = [("a<1>", "_Z1a"), ("b", "é")].map(|(a, b)| (a.into(), b.into())).into();
-        let (key, output) =
-            (Key([7; 32]), Output { image: vec![1; 9], log: "log".into(), symbols });
+        let key = Key([7; 32]);
+        let output = Output { image: vec![1; 9], log: "log".into(), symbols };
         let whole = encode(&key, &output);
         assert_eq!(decode(&key, &whole).unwrap().symbols, output.symbols);
         assert!((0..whole.len()).all(|len| decode(&key, &whole[..len]).is_none()));

@@ -31,14 +31,15 @@ struct Listed {
 }
 
 /// What a listing found, less what was evicted.
-struct Contents {
+struct Listing {
     files: usize,
     bytes: u64,
 }
 
 impl Folder {
     pub(super) fn open(path: &Path) -> io::Result<Self> {
-        let (path, mut builder) = (std::path::absolute(path)?, DirBuilder::new());
+        let path = std::path::absolute(path)?;
+        let mut builder = DirBuilder::new();
         #[cfg(unix)]
         std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
         builder.recursive(true).create(&path)?;
@@ -90,7 +91,7 @@ impl Folder {
                     locked = LockedTally::open(&self.0);
                 }
                 let folder_time = FolderTime::renew(&self.0)?;
-                let Contents { files, bytes } = self.shrink_to(cap)?;
+                let Listing { files, bytes } = self.shrink_to(cap)?;
                 Tally { folder_time, bytes, writes_left: files as u64 }
             }
         };
@@ -132,9 +133,9 @@ impl Folder {
         Ok(files)
     }
 
-    fn shrink_to(&self, mut most: u64) -> io::Result<Contents> {
+    fn shrink_to(&self, mut most: u64) -> io::Result<Listing> {
         let files = self.list()?;
-        let mut left = Contents { files: files.len(), bytes: files.iter().map(|it| it.len).sum() };
+        let mut left = Listing { files: files.len(), bytes: files.iter().map(|it| it.len).sum() };
         if left.bytes > most && left.files > FEW_FILES {
             most -= most / SPARE_SHARE;
         }
@@ -145,7 +146,7 @@ impl Folder {
             match self.evict(&file) {
                 Ok(false) => {}
                 Err(error) if error.kind() != io::ErrorKind::NotFound => {}
-                _ => left = Contents { files: left.files - 1, bytes: left.bytes - file.len },
+                _ => left = Listing { files: left.files - 1, bytes: left.bytes - file.len },
             }
         }
         Ok(left)
@@ -191,7 +192,8 @@ mod tests {
     #[test]
     fn an_entry_replaced_after_the_listing_is_not_evicted() -> io::Result<()> {
         let scratch = tempfile::tempdir()?;
-        let (folder, key) = (Folder::open(scratch.path())?, Key([7; 32]));
+        let folder = Folder::open(scratch.path())?;
+        let key = Key([7; 32]);
         folder.write(&key, b"old", 100)?;
         let listed = folder.list()?;
         folder.write(&key, b"new", 100)?;

@@ -34,7 +34,8 @@ pub(super) fn words_of_computed_names(texts: &[Text]) -> Option<HashSet<String>>
     let defined =
         Vec::from_iter(texts.iter().map(|it| Vec::from_iter(scan::definitions(&it.code))));
     let macros = Macros::new(texts, &defined);
-    let (mut computed, mut pieces) = (Vec::new(), HashSet::new());
+    let mut computed = Vec::new();
+    let mut pieces = HashSet::new();
     let mut all = macros.definitions.values().flatten();
     let may_paste_any = all.any(|(by, it)| *by == Origin::User && pasting::leaves_bracket_open(it));
     for (text @ Text { code, origin }, definitions) in texts.iter().zip(&defined) {
@@ -109,7 +110,8 @@ impl<'a> Macros<'a> {
         let mut scanned = None;
         for probe in &self.probes {
             for at in scan::places_of(probe, code) {
-                let (before, after) = (&code[..at], &code[at + probe.len()..]);
+                let before = &code[..at];
+                let after = &code[at + probe.len()..];
                 let around = Vec::from_iter(definitions.iter().filter(|it| it.range.contains(&at)));
                 let is_wrapped =
                     !around.is_empty() && around.iter().all(|it| self.only_passes_on(it));

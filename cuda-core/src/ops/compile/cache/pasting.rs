@@ -43,7 +43,8 @@ pub(super) fn operands<'a>(
 
 /// The length of the lists in brackets that `code` starts with. A macro may give another's name.
 fn arguments_len(code: &str) -> usize {
-    let (mut rest, mut depth) = (code, 0_usize);
+    let mut rest = code;
+    let mut depth = 0_usize;
     loop {
         rest = scan::after_blanks(rest);
         let (word, after_word) = scan::word(rest);

@@ -132,7 +132,8 @@ fn declared(info: Bytes<'_>) -> Option<Declared> {
     const NEEDS_CLUSTER: u8 = 0x3e;
     const LARGEST_CLUSTER: u8 = 0x3f;
     const LARGE_PARAMETER: u8 = 0x45;
-    let (mut rest, mut declared) = (info.0, Declared::default());
+    let mut rest = info.0;
+    let mut declared = Declared::default();
     while let Some((&[format, attribute, low, high], after)) = rest.split_first_chunk() {
         let body;
         (body, rest) = match format {

@@ -12,12 +12,14 @@ const PTX_ENTRY: u64 = 1;
 
 pub(super) fn check(image: Bytes<'_>) -> Result<Outline> {
     let header = image.part("the fatbin header", 0, HEADER_SIZE)?;
-    let (start, size) = (header.number(6, 2)?, header.number(8, 8)?);
+    let start = header.number(6, 2)?;
+    let size = header.number(8, 8)?;
     if start < HEADER_SIZE || size == 0 {
         return Err(refusal("its fatbin header is damaged, or it holds no code"));
     }
     let entries = image.part("the fatbin's code", start, size)?;
-    let (mut offset, mut outlines) = (0, Vec::new());
+    let mut offset = 0;
+    let mut outlines = Vec::new();
     while offset < entries.len() {
         let header_size = entries.number(offset + 4, 4)?.max(ENTRY_HEADER_SIZE);
         let header = entries.part("an entry's header", offset, header_size)?;

@@ -99,7 +99,8 @@ impl<T: TensorElement> TensorMapBuilder<T> {
     }
 
     fn byte_strides(&self) -> Result<Vec<u64>> {
-        let (rank, size) = (self.layout.extents.len(), size_of::<T>() as u64);
+        let rank = self.layout.extents.len();
+        let size = size_of::<T>() as u64;
         let Some(strides) = &self.strides else {
             let innermost = rules::slice_bytes(&self.layout).unwrap_or(size);
             let spans = self.layout.extents.iter().scan(innermost, |bytes, &extent| {

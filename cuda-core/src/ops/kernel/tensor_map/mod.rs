@@ -10,7 +10,7 @@ pub use builder::TensorMapBuilder;
 use bytemuck::Pod;
 use cuda_driver::{TensorLayout, TensorType};
 
-use super::argument::{Pass, Passed};
+use super::argument::{PassToKernel, Passed};
 use crate::base::Result;
 use crate::memory::{Use, View, ViewMut};
 
@@ -94,7 +94,7 @@ impl<T: TensorElement> TensorMap<T> {
     }
 }
 
-impl Pass for TensorArgument<'_> {
+impl PassToKernel for TensorArgument<'_> {
     fn passed(&self) -> Passed<'_> {
         let bytes = bytemuck::bytes_of(self.encoded.as_words());
         Passed::memory(self.tensor, self.usage).described_by(bytes, "a tensor map")

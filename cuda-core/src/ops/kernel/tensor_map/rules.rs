@@ -44,7 +44,8 @@ fn check_each<T: Copy + Into<i128>>(
 ) -> Result<()> {
     require!(list.len() == count, "it takes {count} of {what}, and got {}", list.len());
     for (index, value) in list.iter().rev().map(|&value| value.into()).enumerate() {
-        let (least, most) = (allowed.start(), allowed.end());
+        let least = allowed.start();
+        let most = allowed.end();
         require!(
             allowed.contains(&value),
             "{what} are from {least} to {most}, and number {index} is {value}"
@@ -54,7 +55,8 @@ fn check_each<T: Copy + Into<i128>>(
 }
 
 pub(super) fn check(layout: &TensorLayout) -> Result<()> {
-    let (rank, alignment) = (layout.extents.len(), alignment(layout));
+    let rank = layout.extents.len();
+    let alignment = alignment(layout);
     let is_interleaved = layout.interleave != Interleave::None;
     require!((1..=5).contains(&rank), "a tensor has 1 to 5 dimensions, not {rank}");
     require!(
@@ -85,7 +87,8 @@ pub(super) fn check(layout: &TensorLayout) -> Result<()> {
         TensorType::F16 | TensorType::Bf16 | TensorType::F32 | TensorType::F64
     );
     require!(!layout.fills_with_nan || is_float, "only floats can be filled with NaN");
-    let (sides, size) = (window_sides(layout)?, layout.element.size() as u64);
+    let sides = window_sides(layout)?;
+    let size = layout.element.size() as u64;
     let is_tiled = matches!(layout.window, TensorWindow::Tiled(_));
     let moved =
         sides.iter().zip(&layout.steps).map(|(side, &step)| side / if is_tiled { step } else { 1 });
@@ -155,7 +158,8 @@ pub(super) fn check_memory(
     bytes: usize,
     usage: Use,
 ) -> Result<()> {
-    let (needed, alignment) = (layout.byte_extent(), alignment(layout));
+    let needed = layout.byte_extent();
+    let alignment = alignment(layout);
     require!(needed <= bytes as u64, "the tensor spans {needed} bytes, and its view has {bytes}");
     let stored = needed.next_multiple_of(16);
     require!(

@@ -123,10 +123,9 @@ impl KeepsSpares for SpareKeeper {
 }
 
 #[test]
-#[expect(clippy::arc_with_non_send_sync, reason = "loom's threads are one of the system's")]
 fn spare_counts_neither_end_a_value_early_nor_keep_it() {
     fn allocate(owner: &Arc<SpareKeeper>) -> Arc<SpareKeeper> {
-        SpareLock::take(owner, |live| Some(live.set(live.get() + 1))).unwrap().1
+        SpareLock::take(owner, |live| Some(live.replace(live.get() + 1))).unwrap().1
     }
     fn free(buffer: Arc<SpareKeeper>) {
         SpareLock::give(buffer, |live| {

@@ -49,8 +49,8 @@ impl Stream {
     ///
     /// It runs exactly once, and is given the error if that work failed. A panic in it goes no
     /// further. It must not wait for GPU work. Calls that reach the driver from inside it are
-    /// refused. It may drop anything: what needs the driver is freed by the next thread that
-    /// synchronises, trims, runs short of memory, or makes or drops a stream.
+    /// refused. It may drop anything: what needs the driver is freed by another thread's later call,
+    /// before any figure could count it or any request be refused for lack of it.
     ///
     /// # Errors
     /// [`ErrorKind::Capture`](crate::ErrorKind::Capture) in a capture.

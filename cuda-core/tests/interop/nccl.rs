@@ -1,8 +1,8 @@
 //! NCCL's groups. cudarc needs a real GPU; the grants and loans are tested on the simulator in the crate.
 
 use cuda_core::interop::cudarc::{Nccl, SharedStream};
-use cuda_core::{Error, ErrorKind, Result, SleepContents};
-use cuda_test_utils::{Rig, require, rig};
+use cuda_core::{Device, Error, ErrorKind, Result, SleepContents};
+use cuda_test_utils::{Rig, isolated, require, rig};
 use cudarc::nccl::{Id, ReduceOp};
 use rstest::rstest;
 
@@ -18,11 +18,21 @@ fn devices_and_ranks_that_make_no_communicator_are_refused(rig: Rig) {
     }
 }
 
-#[rstest]
-fn a_group_is_ordered_with_other_streams_and_a_failed_loan_queues_nothing(rig: Rig) -> Result<()> {
-    require!(rig.machine().is_none(), "cudarc needs a real GPU");
+#[test]
+fn a_group_is_ordered_with_other_streams_and_a_failed_loan_queues_nothing() {
+    require!(rig().machine().is_none(), "cudarc needs a real GPU");
     // SAFETY: the library under NCCL's name is trusted to be NCCL.
     require!(unsafe { cudarc::nccl::sys::is_culib_present() }, "NCCL is not installed");
+    isolated(|| {
+        // NCCL's first use opens a descriptor for the life of the process. A rig would count it.
+        let device = Device::open(0).unwrap();
+        drop(Nccl::new(std::slice::from_ref(&device)).unwrap());
+        drop(device);
+        reduce_in_groups(&rig()).unwrap();
+    });
+}
+
+fn reduce_in_groups(rig: &Rig) -> Result<()> {
     let count = rig.driver().device_count()?;
     let devices = (0..count).map(|ordinal| rig.open(ordinal)).collect::<Result<Vec<_>>>()?;
     let (nccl, mut streams, mut pairs) = (Nccl::new(&devices)?, Vec::new(), Vec::new());

@@ -128,14 +128,16 @@ fn a_failed_allocation_is_refunded(
 }
 
 #[test]
-fn an_allocation_and_its_drop_make_the_two_calls_and_leave_the_heap_alone() -> Result<()> {
+fn an_allocation_and_its_drop_make_two_calls_in_relaxed_mode_and_leave_the_heap_alone() -> Result<()>
+{
     let (rig, device, stream) = setup();
     let pool = capped(&device, MIB);
     assert_works(&pool, &stream);
     rig.calls().clear();
     let on_heap = heap_allocations(|| drop(pool.alloc::<u8>(&stream, 4096).unwrap()));
-    let calls = rig.calls().names();
-    assert_eq!((on_heap, calls), (0, vec!["cuMemAllocFromPoolAsync", "cuMemFreeAsync"]));
+    let mode = "cuThreadExchangeStreamCaptureMode";
+    let calls = vec![mode, "cuMemAllocFromPoolAsync", mode, mode, "cuMemFreeAsync", mode];
+    assert_eq!((on_heap, rig.calls().names()), (0, calls));
     Ok(())
 }
 

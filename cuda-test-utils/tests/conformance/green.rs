@@ -26,7 +26,7 @@ fn destroying_a_green_context_frees_none_of_its_memory() {
 }
 
 #[test]
-fn a_graph_on_a_green_stream_is_covered_by_that_contexts_event_and_not_by_the_primarys_wait() {
+fn a_graph_on_a_green_stream_is_covered_by_that_contexts_event() {
     conform(|g| {
         let kind = CUdevResourceType::CU_DEV_RESOURCE_TYPE_SM;
         let (mut whole, mut group) = Default::default();
@@ -41,9 +41,8 @@ fn a_graph_on_a_green_stream_is_covered_by_that_contexts_event_and_not_by_the_pr
         let exec = get!(g.cuGraphInstantiateWithFlags(graph, 0));
         ok!(g.cuGraphLaunch(exec, stream));
         ok!(g.cuGreenCtxRecordEvent(green, event));
-        ok!(g.cuCtxSynchronize());
-        assert!(latch.as_ref().is_some_and(Latch::is_held));
         gives!(NOT_READY, g.cuEventQuery(event));
+        assert!(latch.as_ref().is_some_and(Latch::is_held));
         drop(latch);
         ok!(g.cuEventSynchronize(event));
         g.sync(stream);

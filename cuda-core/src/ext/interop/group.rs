@@ -88,7 +88,8 @@ mod tests {
     use cuda_test_utils::sim::{Capability, Machine, MachineBuilder};
 
     use super::*;
-    use crate::alloc::{Arena, PlainDevice};
+    use crate::alloc::PlainDevice;
+    use crate::arena::Arena;
     use crate::graph::Graph;
     use crate::memory::{Buffer, MemoryResource, Use};
     use crate::ops::Flag;

@@ -31,7 +31,11 @@ impl Cache for GraphReportLine {
     }
 }
 
-impl Teardown for GraphShare {}
+impl Teardown for GraphShare {
+    fn is_slow(&self) -> bool {
+        false
+    }
+}
 
 impl GraphShare {
     pub(crate) fn new(arena: &ArenaHandle, label: Label) -> Result<DeferredDrop<Self>> {

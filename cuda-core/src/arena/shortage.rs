@@ -29,11 +29,15 @@ impl Miss<'_> {
         let mut waiting_since = None;
         let mut has_reclaimed = false;
         let mut free_looks = 0..4;
+        let mut free_retries = 0..4;
         loop {
             if let Some(hit) = self.try_everything(entered)? {
                 return Ok(Some(hit));
             }
-            if gpu.shared().finish_drops(entered) {
+            let waited = waiting_since.get_or_insert_with(Instant::now).elapsed();
+            if gpu.shared().finish_drops(entered)
+                && (waited < max_wait || free_retries.next().is_some())
+            {
                 continue;
             }
             if self.device_is_short
@@ -50,11 +54,13 @@ impl Miss<'_> {
             if self.take_from_siblings(entered, patience)? {
                 continue;
             }
-            let waited = waiting_since.get_or_insert_with(Instant::now).elapsed();
             let is_a_wait = matches!(prospect, Prospect::Work(_) | Prospect::OtherThreads);
             let _span = is_a_wait.then(|| slow_path!("wait", until = "memory is freed"));
             match prospect {
-                Prospect::Nothing if gpu.shared().await_drops(entered, max_wait) => {
+                Prospect::Nothing
+                    if waited < max_wait
+                        && gpu.shared().await_drops(entered, max_wait - waited) =>
+                {
                     has_reclaimed = false
                 }
                 Prospect::Nothing => return Ok(None),

@@ -79,7 +79,14 @@ impl ArenaInner {
     }
 
     pub(super) fn wake(&self) -> Result<()> {
-        self.sleep.wake(self)
+        let Err(error) = self.sleep.wake(self) else { return Ok(()) };
+        let entered = self.gpu.enter()?;
+        let mut state = self.lock();
+        let needed = state.spaces.iter().map(|space| space.chunks.bytes()).sum::<u64>();
+        let shortage = state.shortage(self.mode, needed as usize);
+        drop(state);
+        // Only now, since the hook may sleep or wake something to make room.
+        Err(self.gpu.explain(&entered, error, shortage))
     }
 
     /// Drops the chunks that no live block touches.
@@ -187,12 +194,6 @@ impl SleepingMemory for ArenaInner {
         if self.lock().unmapped_runs().is_empty() {
             return Ok(());
         }
-        self.map_and_restore(entered, backup).map_err(|error| {
-            let mut state = self.lock();
-            let needed = state.spaces.iter().map(|space| space.chunks.bytes()).sum::<u64>();
-            let shortage = state.shortage(self.mode, needed as usize);
-            drop(state);
-            self.gpu.explain(entered, error, shortage)
-        })
+        self.map_and_restore(entered, backup)
     }
 }

@@ -7,6 +7,7 @@
 //! | A call that reports figures: [`DriverState::settle`] | Those that could be in them | Waits |
 //! | A request that is about to be refused: [`DriverState::await_drops`] | All, after their work | Waits |
 
+use std::cell::Cell;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock, Weak};
@@ -19,7 +20,7 @@ use crate::base::{FairRwLock, Mutex, Rank, RwGuard, close_late};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Drops {
-    /// Those in which the driver does not wait for the device: of arenas' and pools' buffers, say.
+    /// Those that cannot block: of arenas' and pools' buffers, say. Any slow part is left in turn.
     Quick,
     All,
 }
@@ -28,12 +29,14 @@ pub(crate) enum Drops {
 pub(super) struct DropQueues {
     quick: DropQueue,
     slow: DropQueue,
+    /// How many drops that free memory have been completed.
     completed: AtomicU64,
 }
 
 struct DropQueue {
     /// Set from a deferral until every drop is complete.
     has_any: AtomicBool,
+    has_new: AtomicBool,
     values: Mutex<QueuedDrops>,
     /// Held by the thread that is completing drops, which has taken them out of `values`.
     collector: FairRwLock,
@@ -73,6 +76,7 @@ impl Default for DropQueue {
     fn default() -> Self {
         Self {
             has_any: AtomicBool::new(false),
+            has_new: AtomicBool::new(false),
             values: Mutex::new(Rank::Deferred, QueuedDrops::default()),
             collector: FairRwLock::default(),
         }
@@ -85,21 +89,53 @@ impl DropQueues {
         self.completed.load(Acquire)
     }
 
-    /// Those that have anything. A slow drop may leave a quick one, so they are in that order.
+    /// Visits the queues that have anything. A drop from either may leave one in the other.
     #[inline]
-    fn busy(&self, drops: Drops) -> impl Iterator<Item = &DropQueue> {
-        let slow = (drops == Drops::All).then_some(&self.slow);
-        slow.into_iter().chain([&self.quick]).filter(|queue| queue.has_any.load(Acquire))
+    fn for_each_busy(&self, drops: Drops, mut visit: impl FnMut(&DropQueue)) {
+        if self.quick.has_any.load(Acquire) {
+            visit(&self.quick);
+        }
+        if drops == Drops::All && self.slow.has_any.load(Acquire) {
+            visit(&self.slow);
+            if self.quick.has_new.load(Acquire) {
+                visit(&self.quick);
+            }
+        }
+    }
+}
+
+thread_local! {
+    static IS_IN_QUICK_DROP: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether this thread is completing a drop for a call that must not block.
+pub(super) fn is_in_quick_drop() -> bool {
+    IS_IN_QUICK_DROP.get()
+}
+
+struct QuickDropScope;
+
+impl QuickDropScope {
+    fn begin() -> Self {
+        IS_IN_QUICK_DROP.set(true);
+        Self
+    }
+}
+
+impl Drop for QuickDropScope {
+    fn drop(&mut self) {
+        IS_IN_QUICK_DROP.set(false);
     }
 }
 
 impl DriverState {
     /// Leaves a value to be dropped by a later call, once its pending work has finished.
     pub(crate) fn postpone<T: Teardown>(self: &Arc<Self>, value: T) {
-        let queue = if value.may_wait_for_device() { &self.drops.slow } else { &self.drops.quick };
+        let queue = if value.is_slow() { &self.drops.slow } else { &self.drops.quick };
         let value = Box::new(DeferredDrop::new(self, value));
         let mut values = queue.values.lock();
         values.new.push(value);
+        queue.has_new.store(true, Release);
         queue.has_any.store(true, Release);
     }
 
@@ -120,21 +156,21 @@ impl DriverState {
 
     #[inline]
     pub(crate) fn run_deferred(&self) {
-        for queue in self.drops.busy(Drops::All) {
+        self.drops.for_each_busy(Drops::All, |queue| {
             if self.may_collect() {
                 self.try_collect(queue, &self.enter_unchecked());
             }
-        }
+        });
     }
 
     /// Call before reading figures, so that nothing that a callback has dropped counts as live.
     #[inline]
     pub(crate) fn settle(&self, drops: Drops) {
-        for queue in self.drops.busy(drops) {
+        self.drops.for_each_busy(drops, |queue| {
             if self.may_collect() {
                 self.collect(queue, queue.collector.exclusive(), &self.enter_unchecked());
             }
-        }
+        });
     }
 
     /// Completes every drop that waits for no work. Says whether any thread has completed one since
@@ -180,7 +216,10 @@ impl DriverState {
 
     fn work_before_drops(&self) -> Vec<Ticket> {
         let mut work = Vec::new();
-        for queue in self.drops.busy(Drops::All).filter(|_| self.may_collect()) {
+        for queue in [&self.drops.quick, &self.drops.slow]
+            .into_iter()
+            .filter(|it| it.has_any.load(Acquire) && self.may_collect())
+        {
             let _collector = queue.collector.exclusive();
             let waiting = std::mem::take(&mut queue.values.lock().waiting);
             work.extend(waiting.tickets_of(|value| value.frees_memory()));
@@ -198,6 +237,7 @@ impl DriverState {
 
     #[cold]
     fn collect(&self, queue: &DropQueue, collector: RwGuard<'_>, entered: &Entered) {
+        let _scope = std::ptr::eq(queue, &self.drops.quick).then(QuickDropScope::begin);
         loop {
             let QueuedDrops { new, mut waiting, held_up } =
                 std::mem::take(&mut *queue.values.lock());
@@ -208,14 +248,16 @@ impl DriverState {
                 } else if value.is_held_up(entered) {
                     still_held_up.push(value);
                 } else {
+                    let frees_memory = value.frees_memory();
                     close_late(self.driver(), value);
-                    self.drops.completed.fetch_add(1, Release);
+                    self.drops.completed.fetch_add(frees_memory.into(), Release);
                 }
             }
             let mut values = queue.values.lock();
             values.waiting = waiting;
             values.held_up = still_held_up;
             if values.new.is_empty() {
+                queue.has_new.store(false, Relaxed);
                 queue
                     .has_any
                     .store(values.waiting.streams() > 0 || !values.held_up.is_empty(), Release);

@@ -122,7 +122,19 @@ impl Dependencies {
 impl Timeline {
     /// Notes that the work queued from now on depends on `work`.
     pub(crate) fn depend_on(&self, work: impl IntoIterator<Item = Arc<Fallible>>) {
-        let epoch = self.now();
+        self.depend_from(self.now(), work);
+    }
+
+    /// Like [`Timeline::depend_on`], for work that is about to be queued. What is queued so far is
+    /// given an epoch of its own, so that its results are not taken for failed.
+    pub(crate) fn begin_fallible(&self) -> Arc<Fallible> {
+        let work = Fallible::new();
+        self.end_epoch();
+        self.depend_on([work.clone()]);
+        work
+    }
+
+    fn depend_from(&self, epoch: Epoch, work: impl IntoIterator<Item = Arc<Fallible>>) {
         let mut list = self.dependencies.list.lock();
         // Work ends roughly in order, so this keeps the list short at little cost.
         while let Some(first) = list.first_entry().filter(|it| it.get().1.has_succeeded()) {
@@ -181,6 +193,13 @@ impl Ticket {
         let Some(list) = self.timeline.dependencies.lock() else { return Vec::new() };
         let earlier = list.values().filter(|(epoch, _)| *epoch <= self.epoch);
         earlier.map(|(_, work)| work.clone()).collect()
+    }
+
+    /// Notes that this work, which is queued already, waits for `other`.
+    pub(crate) fn inherit_from(&self, other: &Ticket) {
+        if other.stream() != self.stream() {
+            self.timeline.depend_from(self.epoch, other.dependencies());
+        }
     }
 
     pub(crate) fn depends_on(&self, work: &Fallible) -> bool {

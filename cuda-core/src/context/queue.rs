@@ -250,6 +250,10 @@ struct Closer {
 
 impl Teardown for Closer {
     const DISTURBS_CAPTURES: bool = false;
+
+    fn frees_memory(&self) -> bool {
+        false
+    }
 }
 
 impl Drop for Closer {

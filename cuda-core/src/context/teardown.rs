@@ -3,7 +3,7 @@
 //! | Where the drop happens | What is done |
 //! |---|---|
 //! | In a forked child | Nothing: the value is forgotten |
-//! | On the driver's thread, or under a lock of ours | The value joins a [queue](super::drop_queue) |
+//! | On the driver's thread, under a lock of ours, or if it is slow and inside a quick drop | The value joins a [queue](super::drop_queue) |
 //! | Anywhere else | It is dropped, in relaxed capture mode if it needs that |
 
 use std::fmt;
@@ -12,6 +12,7 @@ use std::sync::Arc;
 
 use cuda_driver::Driver;
 
+use super::drop_queue::is_in_quick_drop;
 use super::{DriverState, Entered, Ticket};
 use crate::base::{holds_leaf_lock, holds_lock};
 
@@ -31,8 +32,9 @@ pub(crate) trait Teardown: Send + 'static {
         false
     }
 
-    /// Whether the driver may wait for the whole device in the drop, as it does to free plain memory.
-    fn may_wait_for_device(&self) -> bool {
+    /// Whether the drop may block even then, or runs the user's code. The driver waits for the whole
+    /// device to free plain memory, for one.
+    fn is_slow(&self) -> bool {
         true
     }
 
@@ -53,7 +55,7 @@ impl DriverState {
         debug_assert!(!holds_leaf_lock(), "a release build would drop this under the lock");
         if self.driver().is_forked() {
             std::mem::forget(value);
-        } else if !self.may_tear_down() {
+        } else if !self.may_tear_down() || (is_in_quick_drop() && value.is_slow()) {
             self.postpone(value);
         } else if T::DISTURBS_CAPTURES {
             // If the mode cannot be set, the value goes with the closure, and reports its own errors.
@@ -72,6 +74,13 @@ pub(crate) struct DeferredDrop<T: Teardown> {
 impl<T: Teardown> DeferredDrop<T> {
     pub(crate) fn new(state: &Arc<DriverState>, value: T) -> Self {
         Self { value: Some(value), state: state.clone() }
+    }
+
+    /// Leaves the drop until the value's pending work has finished. Only drop `self` after this.
+    pub(crate) fn postpone(&mut self) {
+        if let Some(value) = self.value.take() {
+            self.state.postpone(value);
+        }
     }
 
     pub(super) fn driver(&self) -> &Driver {

@@ -51,6 +51,10 @@ struct Marks {
 
 impl Teardown for Mutex<Marks> {
     const DISTURBS_CAPTURES: bool = false;
+
+    fn frees_memory(&self) -> bool {
+        false
+    }
 }
 
 /// An event that was recorded at the end of an epoch.

@@ -46,6 +46,10 @@ impl Teardown for Executable {
     fn pending_work(&self, entered: &Entered) -> Option<Ticket> {
         self.recorded.pending_work(entered)
     }
+
+    fn is_slow(&self) -> bool {
+        false
+    }
 }
 
 impl Drop for Executable {
@@ -64,6 +68,11 @@ impl Executable {
         let exec =
             mappings.explain(gpu.with_recovery(GRAPH, |_| recorded.graph().instantiate()))?;
         Ok(gpu.deferred_drop(Self { exec, recorded, is_changed: false, is_embedded: false }))
+    }
+
+    /// Whether a replay may be held by a flag that has yet to be given its value.
+    pub(super) fn awaits_flag(&mut self) -> bool {
+        self.recorded.resources.get().flags.iter().any(FlagUse::may_be_blocked)
     }
 
     pub(super) fn as_raw(&self) -> cuda_driver::sys::CUgraphExec {

@@ -48,10 +48,11 @@ impl Stream {
         // SAFETY: it is called only in the write that is declared below, which keeps the memory and
         // has it alone. The host reaches these aligned elements, and any bits are a `T`.
         let work = move || work(unsafe { std::slice::from_raw_parts_mut(address.as_host(), len) });
+        // It can read the elements too, so none may be lost.
+        let accesses = [buffer.view().access(), buffer.access()].into_iter().flatten();
         let Some(capture) = self.capture() else {
-            let _submission = self.submit(buffer.access())?;
-            let call = Fallible::new();
-            self.timeline().depend_on([call.clone()]);
+            let _submission = self.submit(accesses)?;
+            let call = self.timeline().begin_fallible();
             let theirs = call.clone();
             let queued = self.queue().add_callback(move |outcome| {
                 if outcome.is_ok() {
@@ -62,7 +63,7 @@ impl Stream {
         };
         capture.admit_outer_node("work on the host")?;
         let node = Arc::new(HostNode::new(self.driver(), work));
-        let submission = self.submit(buffer.access())?;
+        let submission = self.submit(accesses)?;
         // SAFETY: the graph keeps the function until its last replay has finished.
         unsafe { submission.raw().launch_host_function(&node.function)? };
         capture.nodes.lock().host_nodes.push(node);
@@ -96,9 +97,7 @@ impl HostNode {
 
     /// Call before each replay.
     pub(super) fn expect_call(&self, stream: &Stream) {
-        let call = Fallible::new();
-        stream.timeline().depend_on([call.clone()]);
-        lock(&self.calls).push_back(call);
+        lock(&self.calls).push_back(stream.timeline().begin_fallible());
         self.function.expect_call();
     }
 

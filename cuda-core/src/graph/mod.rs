@@ -25,7 +25,8 @@ use crate::runtime::{Device, Stream};
 ///
 /// A replay counts as a use of all those buffers, and is ordered against their other uses on any
 /// stream. If another thread is queuing one of those, the replay comes wholly before or after it.
-/// Dropping a graph waits for its last replay.
+/// Dropping a graph waits for its last replay, unless that waits for a [`Flag`](crate::Flag) that has
+/// yet to be given its value. The graph is then released by a later call.
 ///
 /// ```
 /// use cuda_core::Graph;
@@ -44,13 +45,23 @@ use crate::runtime::{Device, Stream};
 /// ```
 #[derive(Debug)]
 pub struct Graph {
-    /// Dropped first, since the last replay may be waiting for a signal that only another could give.
     offers: Vec<Offer>,
     executable: DeferredDrop<Executable>,
     options: GraphBuilder,
 }
 
 static_assertions::assert_impl_all!(Graph: Send, Sync);
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        // First, since the last replay may be waiting for a signal that only another could give.
+        self.offers.clear();
+        // This thread may be the one to store the value, or to drop the flag.
+        if self.executable.awaits_flag() {
+            self.executable.postpone();
+        }
+    }
+}
 
 impl Graph {
     /// Options for a capture on `device`.

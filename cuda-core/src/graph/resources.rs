@@ -107,9 +107,18 @@ impl Teardown for InUse {
         first_pending(entered, self.last_replay())
     }
 
+    fn is_slow(&self) -> bool {
+        false
+    }
+
     fn frees_memory(&self) -> bool {
         self.resources.as_ref().is_some_and(|it| it.replays.holdings().keeps_dropped_buffer())
     }
+}
+
+/// They hold the user's closures.
+impl Teardown for Vec<Arc<HostNode>> {
+    const DISTURBS_CAPTURES: bool = false;
 }
 
 impl Drop for InUse {
@@ -120,12 +129,19 @@ impl Drop for InUse {
             std::mem::forget(self.resources.take());
         }
         self.device.gpu().report(waited);
+        if let Some(resources) = self.resources.as_mut().filter(|it| !it.host_nodes.is_empty()) {
+            self.device.gpu().shared().tear_down(std::mem::take(&mut resources.host_nodes));
+        }
     }
 }
 
 impl Teardown for Recorded {
     fn pending_work(&self, entered: &Entered) -> Option<Ticket> {
         self.resources.pending_work(entered)
+    }
+
+    fn is_slow(&self) -> bool {
+        false
     }
 }
 

@@ -47,6 +47,10 @@ impl Owner for Foreign {
         unsafe { self.0.deallocate(freed.stream(), freed.address(), freed.bytes()) }
     }
 
+    fn is_slow(&self) -> bool {
+        true
+    }
+
     fn host_address(&self, address: DevicePtr) -> DevicePtr {
         self.0.host_address(address)
     }
@@ -195,10 +199,14 @@ impl Allocation {
 
     /// Keeps `guard` until the memory has been freed, then drops it. This is how an adaptor learns
     /// of the free. If the memory has to be leaked, so is the guard.
+    ///
+    /// If the buffer is dropped in a callback, the guard is dropped by a later call that may block,
+    /// such as an allocation that is short of memory. So hold no lock over those that its drop takes.
     #[must_use]
     pub fn with_guard(self, guard: impl Send + Sync + 'static) -> Self {
         let bytes = self.size();
-        self.with_listener(Arc::new(DropOnFree(guard)), bytes)
+        let listener = DropOnFree::new(self.origin().gpu(), guard);
+        self.with_listener(listener, bytes)
     }
 
     /// Gives it a line of its own among the device's holders, until it has been freed.

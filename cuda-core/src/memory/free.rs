@@ -31,8 +31,8 @@ pub(crate) trait Owner: Send + Sync + 'static {
     /// For an arena block, which has a listener in place of an owner.
     fn note_block_freed(self: Arc<Self>, _bytes: usize) {}
 
-    /// See [`Teardown::may_wait_for_device`].
-    fn may_wait_for_device(&self) -> bool {
+    /// See [`Teardown::is_slow`].
+    fn is_slow(&self) -> bool {
         self.free_when() == FreeWhen::Idle
     }
 
@@ -240,8 +240,8 @@ impl Teardown for PendingFree {
         first_pending(entered, self.users.iter().filter(|_| waits).cloned())
     }
 
-    fn may_wait_for_device(&self) -> bool {
-        self.owner().is_some_and(|owner| owner.may_wait_for_device())
+    fn is_slow(&self) -> bool {
+        self.owner().is_some_and(|owner| owner.is_slow())
     }
 }
 

@@ -8,6 +8,7 @@ use super::free::Memory;
 use super::{Devices, FreeWhen, Freed, Owner};
 use crate::alloc::PoolState;
 use crate::base::Result;
+use crate::context::{DeferredDrop, DeviceState, Teardown};
 
 /// It hears after the memory has gone back. If that has to be leaked, so is the listener.
 pub(crate) trait FreeListener: Send + Sync + 'static {
@@ -15,7 +16,22 @@ pub(crate) trait FreeListener: Send + Sync + 'static {
 }
 
 /// A value whose drop is all that is wanted.
-pub(super) struct DropOnFree<G>(pub(super) G);
+pub(super) struct DropOnFree<G: Send + 'static> {
+    _guard: DeferredDrop<UserGuard<G>>,
+}
+
+/// Its drop may do anything, so a call that must not block leaves that for later.
+struct UserGuard<G>(G);
+
+impl<G: Send + 'static> Teardown for UserGuard<G> {
+    const DISTURBS_CAPTURES: bool = false;
+}
+
+impl<G: Send + 'static> DropOnFree<G> {
+    pub(super) fn new(gpu: &DeviceState, guard: G) -> Arc<Self> {
+        Arc::new(Self { _guard: gpu.deferred_drop(UserGuard(guard)) })
+    }
+}
 
 impl<G: Send + Sync + 'static> FreeListener for DropOnFree<G> {
     fn on_free(self: Arc<Self>, _: usize) {}
@@ -87,8 +103,8 @@ impl<L: FreeListener> Owner for Heard<L> {
         listener.on_free(bytes);
     }
 
-    fn may_wait_for_device(&self) -> bool {
-        self.owner.as_ref().is_some_and(|owner| owner.may_wait_for_device())
+    fn is_slow(&self) -> bool {
+        self.owner.as_ref().is_some_and(|owner| owner.is_slow())
     }
 
     fn host_address(&self, address: DevicePtr) -> DevicePtr {

@@ -24,8 +24,8 @@ impl Owner for Whole {
         Ok(())
     }
 
-    fn may_wait_for_device(&self) -> bool {
-        self.0.owner().is_some_and(|owner| owner.may_wait_for_device())
+    fn is_slow(&self) -> bool {
+        self.0.owner().is_some_and(|owner| owner.is_slow())
     }
 
     fn into_whole(self: Arc<Self>) -> Option<Arc<Self>> {

@@ -6,6 +6,7 @@ use std::task::{Context, Poll, Waker};
 
 use super::{Event, Stream};
 use crate::base::{Epoch, Error, Mutex, Rank, Result};
+use crate::context::Fallible;
 
 /// A future that is ready once some GPU work has finished.
 ///
@@ -34,6 +35,8 @@ pub struct Completion {
     stream: Stream,
     /// That of the work that it stands for.
     epoch: Epoch,
+    /// What an event's work depends on. Unlike a stream, an event reports a failure each time.
+    dependencies: Vec<Arc<Fallible>>,
 }
 
 static_assertions::assert_impl_all!(Completion: Send, Sync, Unpin);
@@ -85,7 +88,7 @@ impl Stream {
                 waker.wake();
             }
         })?;
-        Ok(Completion { progress, stream: self.clone(), epoch })
+        Ok(Completion { progress, stream: self.clone(), epoch, dependencies: Vec::new() })
     }
 }
 
@@ -94,7 +97,8 @@ impl Event {
     pub fn completion(&self) -> Result<Completion> {
         let watcher = self.device().new_stream()?;
         watcher.wait_event(self)?;
-        watcher.completion_after(self.progress_note())
+        let completion = watcher.completion_after(self.progress_note())?;
+        Ok(Completion { dependencies: self.dependencies.clone(), ..completion })
     }
 }
 
@@ -111,7 +115,8 @@ impl Future for Completion {
                 self.stream.driver().keeping_pools(|| ());
                 self.stream.gpu().shared().run_deferred();
                 outcome?;
-                Poll::Ready(self.stream.timeline().report_failure(self.epoch))
+                self.stream.timeline().report_failure(self.epoch)?;
+                Poll::Ready(self.dependencies.iter().try_for_each(|work| work.check()))
             }
             None => {
                 let stale = progress.waker.replace(waker);

@@ -38,7 +38,7 @@ pub struct Event {
     /// The work that it marks, so that a wait for it shows how far that stream has got.
     marked: Option<(Weak<Timeline>, Epoch)>,
     /// What that work depends on that may fail.
-    dependencies: Vec<Arc<Fallible>>,
+    pub(super) dependencies: Vec<Arc<Fallible>>,
     /// Other code or a graph has its handle, and may record it anywhere.
     is_exposed: AtomicBool,
     device: Device,
@@ -48,6 +48,14 @@ static_assertions::assert_impl_all!(Event: Send, Sync);
 
 impl Teardown for cuda_driver::Event {
     const DISTURBS_CAPTURES: bool = false;
+
+    fn is_slow(&self) -> bool {
+        false
+    }
+
+    fn frees_memory(&self) -> bool {
+        false
+    }
 }
 
 impl Event {
@@ -99,7 +107,8 @@ impl Event {
         if *stream.device() != self.device {
             return Err(Error::invalid("an event is recorded on a stream of its own device"));
         }
-        let _operation = stream.begin()?;
+        // A time that is taken once, outside the graph, would pass for that of each replay.
+        let _operation = if self.timed { stream.begin_work()? } else { stream.begin()? };
         let epoch = stream.timeline().end_epoch();
         let linked = self.capture.clone().filter(|last| last.events.has(&self.raw));
         match (stream.capture(), linked) {

@@ -103,6 +103,10 @@ impl SleepState {
             return Err(Error::of(ErrorKind::InUse, problem));
         }
         let change = self.changing.exclusive();
+        if self.gate.phase() == Phase::Changing {
+            let problem = "a panic has interrupted a sleep or a wake of this memory; drop it";
+            return Err(Error::of(ErrorKind::Other, problem));
+        }
         Ok((self.gate.phase() == from).then_some(change))
     }
 

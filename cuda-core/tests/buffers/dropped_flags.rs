@@ -143,3 +143,34 @@ fn a_callback_may_drop_it(stream: Fixture<Stream>) -> Result<()> {
     assert_aborted(stream.synchronize());
     other.synchronize()
 }
+
+#[rstest]
+fn a_signal_that_has_run_does_not_count_for_a_wait_after_a_reset(
+    stream: Fixture<Stream>,
+    #[values(1, 2)] signals: u32,
+) -> Result<()> {
+    let flag = Flag::new(stream.device())?;
+    (1..=signals).try_for_each(|value| stream.signal(&flag, value))?;
+    while flag.load() < signals {
+        std::thread::yield_now();
+    }
+    flag.store(0);
+    stream.wait_until(&flag, 1)?;
+    drop(flag);
+    assert_aborted(stream.synchronize());
+    Ok(())
+}
+
+/// As an early return drops them.
+#[rstest]
+fn a_graph_may_be_dropped_before_the_flag_that_holds_its_replay(
+    stream: Fixture<Stream>,
+) -> Result<()> {
+    let flag = Flag::new(stream.device())?;
+    let mut graph = Graph::capture(stream.device(), |it| it.wait_until(&flag, 1))?;
+    graph.replay(&stream)?;
+    drop(graph);
+    drop(flag);
+    assert_aborted(stream.synchronize());
+    Ok(())
+}

@@ -28,6 +28,7 @@ fn it_is_refused_and_the_capture_goes_on(rig: Rig) -> Result<()> {
             kernels.add_pairs(&stream, &input, &input, &mut output),
             kernels.spin(&stream, std::time::Duration::ZERO),
             stream.copy(&input, &mut output),
+            cuda_core::Event::timed(device)?.record(&stream),
             stream.fill(&mut output, 2),
             stream.upload_into(&[2; LEN], &mut output),
             stream.download(&input).map(drop),

@@ -117,3 +117,52 @@ fn only_the_replay_that_panicked_fails(stream: Fixture<Stream>) -> Result<()> {
     assert_eq!(stream.download(&words)?, [3; LEN]);
     Ok(())
 }
+
+#[rstest]
+fn it_outlasts_the_graph(
+    stream: Fixture<Stream>,
+    #[values(false, true)] is_downloaded: bool,
+) -> Result<()> {
+    let (mut words, reader) = (pinned(&stream)?, stream.fork()?);
+    reader.download(&words)?;
+    let mut graph = Graph::capture(stream.device(), |it| it.run_on_host(&mut words, write_half))?;
+    graph.replay(&stream)?;
+    drop(graph);
+    let read = if is_downloaded {
+        reader.download(&words).map(drop)
+    } else {
+        words.host_slice().map(drop)
+    };
+    assert_refused(read, ErrorKind::Aborted, "out of ideas");
+    Ok(())
+}
+
+#[rstest]
+fn what_the_stream_wrote_earlier_is_still_good(stream: Fixture<Stream>) -> Result<()> {
+    let (mut words, reader) = (pinned(&stream)?, stream.fork()?);
+    let earlier = stream.zeros::<u32>(LEN)?;
+    stream.run_on_host(&mut words, write_half)?;
+    assert_eq!(reader.download(&earlier)?, [0; LEN]);
+    assert_refused(reader.download(&words), ErrorKind::Aborted, "out of ideas");
+    Ok(())
+}
+
+#[rstest]
+fn an_events_future_fails_even_after_a_report(stream: Fixture<Stream>) -> Result<()> {
+    stream.run_on_host(&mut pinned(&stream)?, write_half)?;
+    let event = stream.record_event()?;
+    assert_refused(event.synchronize(), ErrorKind::Aborted, "out of ideas");
+    assert_refused(block_on(event.completion()?), ErrorKind::Aborted, "out of ideas");
+    Ok(())
+}
+
+#[rstest]
+fn it_passes_through_a_flag_whose_wait_was_queued_first(stream: Fixture<Stream>) -> Result<()> {
+    let (mut words, waiter) = (pinned(&stream)?, stream.fork()?);
+    let flag = cuda_core::Flag::new(stream.device())?;
+    waiter.wait_until(&flag, 1)?;
+    stream.run_on_host(&mut words, write_half)?;
+    stream.signal(&flag, 1)?;
+    assert_refused(waiter.synchronize(), ErrorKind::Aborted, "out of ideas");
+    Ok(())
+}

@@ -159,3 +159,45 @@ fn a_query_does_not_wait_for_a_free_that_a_callback_began() -> Result<()> {
     latch.release();
     held.synchronize()
 }
+
+#[test]
+fn a_query_does_not_wait_for_an_arena_whose_last_buffer_a_callback_dropped() -> Result<()> {
+    let server = Server::start()?;
+    let [held, stream] = server.streams();
+    let latch = Latch::hold(&held);
+    let buffer = filled(&Budget::new(server.arena()?, CAP), &held, LEN, 1)?;
+    drop_in_callback(&stream, buffer)?;
+    assert!(!held.is_idle()?);
+    latch.release();
+    held.synchronize()
+}
+
+#[test]
+fn a_miss_leaves_the_users_guard_to_a_call_that_may_block() -> Result<()> {
+    let server = Server::start()?;
+    let (arena, [stream]) = (server.arena()?, server.streams());
+    let (guard, guard_is_dropped) = mpsc::channel::<()>();
+    drop_in_callback(
+        &stream,
+        arena.alloc::<u8>(&stream, MIB)?.into_allocation().with_guard(guard),
+    )?;
+    drop(arena.alloc::<u8>(&stream, 4 * MIB)?);
+    assert_eq!(arena.stats().live, 0);
+    assert_eq!(guard_is_dropped.try_recv(), Err(mpsc::TryRecvError::Empty));
+    stream.synchronize()?;
+    assert_eq!(guard_is_dropped.try_recv(), Err(mpsc::TryRecvError::Disconnected));
+    Ok(())
+}
+
+#[test]
+fn a_buffer_that_only_a_dropped_graph_held_is_not_live() -> Result<()> {
+    let server = Server::start()?;
+    let (arena, [stream]) = (server.arena()?, server.streams());
+    let mut buffer = arena.alloc::<u32>(&stream, LEN)?;
+    let mut graph = Graph::capture(&server.device, |it| it.fill(&mut buffer, 1))?;
+    graph.replay(&stream)?;
+    drop(buffer);
+    drop_in_callback(&stream, graph)?;
+    assert_eq!(arena.stats().live, 0);
+    Ok(())
+}

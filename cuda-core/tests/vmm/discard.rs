@@ -205,7 +205,26 @@ fn the_host_reads_no_lost_elements_either(stream: Fixture<Stream>) -> Result<()>
     buffer.grow(4)?;
     buffer.sleep(SleepContents::Discard).and_then(|()| buffer.wake())?;
     lost(buffer.host_slice());
-    buffer.with_host_slice(|words| words.fill(3))?;
+    lost(buffer.with_host_slice(|words| words.to_vec()));
+    lost(stream.run_on_host(&mut buffer, |_| ()));
+    stream.fill(&mut buffer, 3)?;
     assert_eq!(buffer.host_slice()?, [3; 4]);
+    Ok(())
+}
+
+#[rstest]
+fn a_write_that_fails_restores_nothing(stream: Fixture<Stream>) -> Result<()> {
+    let (arena, [mut buffer]) = sevens(&stream)?;
+    let file = tempfile::NamedTempFile::new()?;
+    std::fs::write(&file, [1; 32])?;
+    let unreadable = std::fs::OpenOptions::new().write(true).open(&file)?;
+    discard(&arena)?;
+    assert_eq!(
+        stream.read_file(&unreadable, [(0, &mut buffer)]).unwrap_err().kind(),
+        ErrorKind::Io
+    );
+    lost(stream.download(&buffer));
+    stream.read_file(file.as_file(), [(0, &mut buffer)])?;
+    assert_eq!(stream.download(&buffer)?, [0x0101_0101; 8]);
     Ok(())
 }

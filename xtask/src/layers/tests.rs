@@ -60,7 +60,7 @@ fn passes(#[case] path: &str, #[case] text: &str) {
 #[case("module-path", "base/a.rs", "#[path = \"../ext/a.rs\"] mod a;")]
 #[case("fit-without-cuda", "fit/a.rs", "\nfn f(_: ::cuda_driver::DevicePtr) {}")]
 #[case("stray-file", "sort.rs", "fn f() {}")]
-#[case("unknown-folder", "arena/mod.rs", "fn f() {}")]
+#[case("unknown-folder", "cache/mod.rs", "fn f() {}")]
 #[case("deny-unsafe", "lib.rs", "#![deny(missing_docs)] #[deny(unsafe_code)] mod base;")]
 #[case("safe-folder", "base/a.rs", ALLOW)]
 #[case("safe-folder", "fit/a.rs", "fn f() {\n#[cfg_attr(unix, expect(unsafe_code))] let a = 1; }")]

@@ -82,6 +82,10 @@ struct IdleChunk {
 
 impl Teardown for Mutex<Stock> {
     const DISTURBS_CAPTURES: bool = false;
+
+    fn is_slow(&self) -> bool {
+        false
+    }
 }
 
 impl PagePoolBuilder<CapUndecided> {

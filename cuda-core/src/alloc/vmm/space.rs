@@ -50,6 +50,10 @@ pub(super) struct BufferSpace {
 
 impl Teardown for Mutex<BufferSpace> {
     const DISTURBS_CAPTURES: bool = false;
+
+    fn is_slow(&self) -> bool {
+        false
+    }
 }
 
 /// Chunks mapped end to end. The order of the fields unmaps each before it can be reused.
@@ -205,7 +209,7 @@ impl Owner for Backing {
         Ok(())
     }
 
-    fn may_wait_for_device(&self) -> bool {
+    fn is_slow(&self) -> bool {
         false
     }
 

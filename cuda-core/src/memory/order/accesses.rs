@@ -82,8 +82,9 @@ impl<P: Progress> Accesses<P> {
     /// What `stream` must wait for before it is admitted.
     pub(super) fn before(&self, stream: StreamId, usage: Use) -> impl Iterator<Item = &Ticket<P>> {
         let is_ordered = usage == Use::Read && self.includes(stream);
-        let conflicting = (!is_ordered).then(|| self.conflicting(usage));
-        conflicting.into_iter().flatten().filter(move |ticket| ticket.stream() != stream)
+        // Work that has finished is here only if it failed, which even such a stream must hear of.
+        let is_news = move |ticket: &Ticket<P>| !is_ordered || ticket.is_known_finished();
+        self.conflicting(usage).filter(move |ticket| ticket.stream() != stream && is_news(ticket))
     }
 
     /// Notes a use by a stream that has waited for what [`Accesses::before`] gave.

@@ -112,11 +112,6 @@ impl Contents {
         }
     }
 
-    /// The host has been given all of it to write.
-    pub(super) fn note_write_of_all(&mut self) {
-        self.lost.clear();
-    }
-
     /// Counts as lost what is lost in `other` too.
     pub(super) fn add_losses_of(&mut self, other: &Self) {
         self.lost.extend(other.lost.iter().cloned());
@@ -137,7 +132,7 @@ fn discarded(bytes: Range<usize>, is_frozen: bool) -> Error {
     } else {
         format!(
             "bytes {bytes:?} of the buffer were lost in a sleep with SleepContents::Discard; write \
-             them before they are read"
+             them, as with a fill, before they are read"
         )
     };
     Error::of(ErrorKind::Discarded, problem)

@@ -21,14 +21,10 @@ enum Purpose {
 impl Resource {
     /// Blocks until the host may use all the elements.
     fn wait_for_host_use(&self, usage: Use) -> Result<()> {
-        if usage == Use::Read {
-            self.lock().contents().check_none_lost()?;
-        }
+        // A mutable slice can be read too.
+        self.lock().contents().check_none_lost()?;
         if !self.is_known_free_for(usage) {
             self.wait_and_then(&self.origin().gpu().enter()?, usage, Purpose::HostUse, drop)?;
-        }
-        if usage == Use::Write {
-            self.lock().contents().note_write_of_all();
         }
         Ok(())
     }

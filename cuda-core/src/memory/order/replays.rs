@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::groups::GraphId;
 use super::replay_lock::Work;
 use super::use_log::ChangeCount;
-use super::{ASLEEP, Access, Holdings, PeerUse, UseLog};
+use super::{ASLEEP, Access, Holdings, PeerUse, Use, UseLog};
 use crate::base::Result;
 use crate::context::{DriverState, Gate, StreamId, Ticket};
 use crate::runtime::{Operation, Stream};
@@ -145,6 +145,21 @@ impl Replays {
 
 impl Drop for Replays {
     fn drop(&mut self) {
+        if let Some(failed) =
+            self.last().filter(|last| last.is_known_finished() && !last.is_settled())
+        {
+            // Whoever next uses what it wrote must still hear of the failure.
+            for hold in self.holdings.holds.iter().filter(|hold| hold.usage() == Use::Write) {
+                hold.tracker.state.lock().accesses.record(
+                    &failed.timeline,
+                    failed.epoch,
+                    Use::Write,
+                );
+                self.shared.replay_lock.with_groups(|groups| {
+                    groups.note_earlier_use(hold.tracker.id(), Use::Write, &failed);
+                });
+            }
+        }
         let held = self.holdings.holds.iter().map(|hold| hold.tracker.id());
         self.shared.replay_lock.with_groups(|groups| groups.remove_graph(self.id, held));
         // Tickets that went under the replay lock may have been their streams' last.

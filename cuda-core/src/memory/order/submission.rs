@@ -5,6 +5,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::captured::Captured;
+use super::contents::Contents;
 use super::groups::Uses;
 use super::replay_lock::{OwnedReplayGuard, ReplayGuard, ReplayLock, Work};
 use super::{ASLEEP, Access, Loan, Resource, Use};
@@ -33,6 +34,8 @@ struct Checked<'s> {
     passes: SmallVec<[Pass; 1]>,
     /// The host can reach some of the memory, and will want to wait for this operation alone.
     needs_mark: bool,
+    /// The resources whose lost bytes it writes, as they were.
+    rewritten: Vec<(&'s Resource, Contents)>,
 }
 
 /// What is left to do for an access that a tracker has admitted.
@@ -125,7 +128,7 @@ impl Stream {
         &'s self,
         operation: &mut Operation<'_>,
         epoch: Epoch,
-        accesses: &mut dyn Iterator<Item = Access<'_>>,
+        accesses: &mut dyn Iterator<Item = Access<'s>>,
     ) -> Result<Checked<'s>> {
         let mut checked = Checked::default();
         let mut contested = Uses::new();
@@ -174,6 +177,7 @@ impl Stream {
         // bytes can go first.
         for access in rewrites {
             let mut tracked = access.resource().lock();
+            checked.rewritten.push((access.resource(), tracked.contents().clone()));
             tracked.contents().note_write(access.footprint);
             tracked.refresh(&access.resource().fast_path);
         }
@@ -256,6 +260,15 @@ impl<'s, A: Iterator<Item = Access<'s>> + Clone> Submission<'s, A> {
         match self.operation {
             Operation::Recorded(capture, _) => Some(capture),
             _ => None,
+        }
+    }
+
+    /// For an operation that has failed part way. The lost bytes that it was to write stay lost.
+    pub(crate) fn keep_losses(&self) {
+        for (resource, before) in self.checked.iter().flat_map(|checked| &checked.rewritten) {
+            let mut tracked = resource.lock();
+            tracked.contents().add_losses_of(before);
+            tracked.refresh(&resource.fast_path);
         }
     }
 

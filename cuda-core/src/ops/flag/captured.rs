@@ -39,6 +39,13 @@ impl FlagUse {
         Ok(())
     }
 
+    /// Whether it is a wait that some replay may be held in.
+    pub(crate) fn may_be_blocked(&self) -> bool {
+        let schedule = self.flag.schedule.lock_unless_forked(self.flag.word.gpu().driver());
+        matches!(self.operation, FlagOperation::Wait(_))
+            && schedule.is_ok_and(|it| it.has_blocked_wait())
+    }
+
     /// Notes that a graph with these uses has just been launched on `stream`.
     #[cold]
     pub(crate) fn note_replay(uses: &[Self], stream: &Stream) {

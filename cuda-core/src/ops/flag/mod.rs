@@ -74,8 +74,9 @@ impl Flag {
     pub fn store(&self, value: u32) {
         let FlagState { word, schedule } = &**self.state();
         if let Ok(mut schedule) = schedule.lock_unless_forked(word.gpu().driver()) {
+            let old = word.load();
             word.store(value);
-            schedule.note_store(value);
+            schedule.note_store(old, value);
         }
     }
 

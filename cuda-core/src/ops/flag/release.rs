@@ -16,15 +16,18 @@ impl FlagState {
         let gpu = self.word.gpu();
         let Ok(mut schedule) = self.schedule.lock_unless_forked(gpu.driver()) else { return };
         change(&mut schedule);
-        if !schedule.is_stuck(self.word.load()) {
+        // Some of the operations may have run already. A callback cannot ask, and does without.
+        let tickets = schedule.tickets_to_ask();
+        drop(schedule);
+        if tickets.is_empty() {
             return;
         }
-        // Some of those operations may have run already. A callback cannot ask, and does without.
-        let tickets = schedule.tickets();
-        drop(schedule);
         if let Ok(entered) = gpu.enter() {
+            let mut busy = Vec::new();
             for ticket in &tickets {
-                _ = ticket.poll(&entered);
+                if !busy.contains(&ticket.stream()) && !ticket.poll(&entered).unwrap_or(false) {
+                    busy.push(ticket.stream());
+                }
             }
         }
         let mut schedule = self.schedule.lock();

@@ -33,6 +33,8 @@ pub(super) struct Schedule {
     blocked: VecDeque<Queued>,
     /// The flag's value once `passed` has run.
     value: u32,
+    /// What it was before the newest signal in `passed`, unless there has been a store since.
+    before_signal: Option<u32>,
     pub(super) offers: Vec<OfferedSignal>,
     lacks_handles: bool,
     /// Its waits have been released by a value that nobody gave it.
@@ -74,7 +76,13 @@ impl Schedule {
 
     pub(super) fn note_queued(&mut self, operation: FlagOperation, work: Ticket) {
         let queued = match operation {
-            FlagOperation::Signal(value) => Queued::Signal(value, work),
+            FlagOperation::Signal(value) => {
+                let waits = self.blocked.iter().filter_map(Queued::wait);
+                for (_, wait) in waits.filter(|(wanted, _)| reaches(value, *wanted)) {
+                    wait.inherit_from(&work);
+                }
+                Queued::Signal(value, work)
+            }
             FlagOperation::Wait(wanted) => {
                 // The stream goes on to use the results of whichever one signals.
                 let signals = self.all().rev().filter_map(Queued::signal);
@@ -97,7 +105,20 @@ impl Schedule {
         self.advance();
     }
 
-    pub(super) fn note_store(&mut self, value: u32) {
+    /// The flag was at `old`.
+    pub(super) fn note_store(&mut self, old: u32, value: u32) {
+        // If only the newest signal could have put it there, that has run, whatever its stream shows.
+        let is_proof =
+            self.before_signal.take().is_some_and(|before| before != old) && self.value == old;
+        let signals =
+            self.passed.iter().enumerate().filter_map(|(at, it)| Some((at, it.signal()?)));
+        let mut unfinished = signals.filter(|(_, (_, signal))| !signal.is_known_finished());
+        if let (Some((at, (signalled, _))), None) = (unfinished.next(), unfinished.next())
+            && is_proof
+            && signalled == old
+        {
+            self.passed.remove(at);
+        }
         self.value = value;
         self.advance();
     }
@@ -105,7 +126,9 @@ impl Schedule {
     fn advance(&mut self) {
         while let Some(next) = self.blocked.front() {
             match *next {
-                Queued::Signal(value, _) => self.value = value,
+                Queued::Signal(value, _) => {
+                    self.before_signal = Some(std::mem::replace(&mut self.value, value))
+                }
                 Queued::Wait(wanted, ..) if reaches(self.value, wanted) => {}
                 _ if next.ticket().is_known_finished() => {}
                 Queued::Wait(..) => return,
@@ -118,9 +141,16 @@ impl Schedule {
         self.lacks_handles = true;
     }
 
-    /// The work that may not have finished.
-    pub(super) fn tickets(&self) -> Vec<Ticket> {
-        self.all().map(Queued::ticket).filter(|it| !it.is_known_finished()).cloned().collect()
+    /// Whether a wait may still be held for a value that the flag has not been given.
+    pub(super) fn has_blocked_wait(&self) -> bool {
+        self.blocked.iter().filter_map(Queued::wait).any(|(_, wait)| !wait.is_known_finished())
+    }
+
+    /// The work whose progress decides whether it [is stuck](Schedule::is_stuck).
+    pub(super) fn tickets_to_ask(&self) -> Vec<Ticket> {
+        let unfinished = self.all().filter(|it| !it.ticket().is_known_finished());
+        let is_in_doubt = self.lacks_handles && unfinished.clone().any(|it| it.wait().is_some());
+        unfinished.filter(|_| is_in_doubt).map(Queued::ticket).cloned().collect()
     }
 
     /// Whether some wait may never end, given that the flag is at `value` now.

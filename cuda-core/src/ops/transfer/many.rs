@@ -136,6 +136,7 @@ impl Stream {
         let options = (threads, submission.lead());
         // SAFETY: the stream is not capturing, and each write is declared.
         unsafe { staging.upload(&entered, self.queue(), &uploads, options) }
+            .inspect_err(|_| submission.keep_losses())
     }
 }
 

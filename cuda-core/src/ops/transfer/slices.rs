@@ -82,6 +82,7 @@ impl Stream {
         let upload = Upload { source: Source::Slice(source), to };
         // SAFETY: the stream is not capturing, and the write is declared.
         unsafe { staging.upload(&entered, self.queue(), &[upload], (threads, submission.lead())) }
+            .inspect_err(|_| submission.keep_losses())
     }
 
     /// Waits for the work that writes `source`, and returns its elements.

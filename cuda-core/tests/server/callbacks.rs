@@ -210,6 +210,11 @@ fn what_the_drivers_thread_drops_is_freed_at_the_next_chance(
     let (owned, is_freed) = thing.make(&server, &stream)?;
 
     by.drop_on(&stream, owned)?;
+    if thing == WholePool && matches!(chance, Chance::StreamSync | Chance::Trim) {
+        // A pool outlives its frees. This queues the buffer's, and the callback shows that it has run.
+        bystander.synchronize()?;
+        DroppedBy::Callback.drop_on(&stream, Box::new(()))?;
+    }
 
     match chance {
         Chance::DeviceSync => server.device.synchronize()?,

@@ -86,7 +86,9 @@ impl Model {
         }
         let last = normalise(&x, &weights.last_norm)?;
         multiplier.multiply(stream, batch, &last, (&weights.head, Rows::Outputs), logits)?;
-        let arguments = (&*logits, next.slice_mut(..batch)?, config.vocabulary);
+        // The other rows may have been lost in a sleep.
+        let logits = logits.slice(..batch * config.vocabulary)?;
+        let arguments = (logits, next.slice_mut(..batch)?, config.vocabulary);
         // SAFETY: there is a row of logits and a token for each block.
         unsafe { stream.launch(&kernels.choose, each_row, arguments) }
     }

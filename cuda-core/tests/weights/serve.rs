@@ -88,6 +88,13 @@ fn on_the_simulator_it_sleeps_between_rounds_and_claims_no_results() {
 }
 
 #[test]
+fn a_batch_that_is_not_full_may_be_the_first_after_a_sleep() {
+    let arguments = "--model @ --count 1 --batch 3 --workers 1";
+    let output = run(&simulated(), &folder_of(&tensors()), arguments).unwrap();
+    assert_says(&output, &["round 2: 1 request"]);
+}
+
+#[test]
 fn equal_prompts_get_equal_logits_before_and_after_a_sleep() {
     isolated(|| {
         let (rig, folder) = (rig(), folder_of(&tensors()));

@@ -223,6 +223,10 @@ impl FreeListener for BudgetAccount {
     fn on_free(self: Arc<Self>, bytes: usize) {
         self.refund(bytes);
     }
+
+    fn on_truncation(&self, bytes: usize) {
+        self.refund(bytes);
+    }
 }
 
 impl<R> Clone for Budget<R> {

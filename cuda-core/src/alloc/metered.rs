@@ -117,4 +117,8 @@ impl FreeListener for Meter {
         stats.live -= bytes;
         stats.live_allocations -= 1;
     }
+
+    fn on_truncation(&self, bytes: usize) {
+        self.stats.lock().live -= bytes;
+    }
 }

@@ -184,6 +184,12 @@ impl Heap {
         }
     }
 
+    /// See [`Fit::split_off`]. It is `None` while the region is detached.
+    pub(super) fn split_off(&mut self, node: NodeId, region: Region, size: u64) -> Option<NodeId> {
+        let is_detached = self.detached.as_ref().is_some_and(|(detached, _)| *detached == region);
+        (!is_detached).then(|| self.fits[region as usize].split_off(node, size))
+    }
+
     /// Takes a region's blocks out. Until they are attached again, nothing there is a hit.
     pub(super) fn detach(&mut self, region: Region) -> Fit {
         let fit = std::mem::take(self.fit(region, self.timeline.finished()));

@@ -4,7 +4,7 @@ use std::num::NonZeroU64;
 use std::sync::Arc;
 
 use super::{Heap, Region};
-use crate::base::{Epoch, Mutex, Rank};
+use crate::base::{Backoff, Epoch, Mutex, Rank};
 use crate::context::{Gate, SpareLock, Timeline};
 use crate::fit::{Fit, NodeId, Placed};
 use crate::runtime::Stream;
@@ -236,6 +236,23 @@ impl Stream {
     #[inline(always)]
     pub(crate) fn give_spare(self) {
         SpareLock::give(self.into_state(), |_| None::<()>);
+    }
+
+    /// Cuts a block of this stream's down to `size`, and returns the rest, if there is any.
+    pub(crate) fn split_block(&self, block: &mut Block, size: u64) -> Option<Block> {
+        let tagged = block.size_and_region.get();
+        let region = if tagged & 1 == 1 { Region::Coarse } else { Region::Fine };
+        let kept = NonZeroU64::new(size | (tagged & 1))?;
+        let size_and_region = NonZeroU64::new(tagged - size).filter(|rest| rest.get() > 1)?;
+        let mut node = None;
+        Backoff::until(|| {
+            let split =
+                self.heaps().with(block.slot, |heap| heap.split_off(block.node, region, size));
+            node = split.expect("a heap lasts as long as its blocks");
+            node.is_some()
+        });
+        block.size_and_region = kept;
+        Some(Block { slot: block.slot, node: node?, size_and_region })
     }
 
     /// Frees a block of this stream's, and ends this reference to the stream. All work on the block

@@ -60,6 +60,25 @@ impl Fit {
         (node.address, node.size)
     }
 
+    /// Cuts a block in use after `size` bytes. The rest becomes a block in use of its own.
+    pub(crate) fn split_off(&mut self, id: NodeId, size: u64) -> NodeId {
+        let (address, whole) = self.extent(id);
+        debug_assert!(size < whole, "a block of {whole} bytes cut after {size}");
+        let above = self.nodes[id].above;
+        let rest = self.nodes.acquire();
+        self.nodes[rest] = Node {
+            address: address + size,
+            size: whole - size,
+            below: id,
+            above,
+            ..Node::default()
+        };
+        self.nodes[above].below = rest;
+        self.nodes[id].above = rest;
+        self.nodes[id].size = size;
+        rest
+    }
+
     /// Takes back a block that work uses until `busy_until`. Epochs up to `finished` are over.
     #[inline(always)]
     pub(crate) fn free(&mut self, id: NodeId, busy_until: Epoch, finished: Epoch) {

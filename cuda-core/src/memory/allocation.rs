@@ -229,6 +229,29 @@ impl Allocation {
         self
     }
 
+    /// Frees all but the first `bytes` of an arena's block. Other memory is left as it is.
+    pub(super) fn truncate(&mut self, bytes: usize) -> Result<()> {
+        let Parts { resource, memory } = &mut *self.0;
+        let users = resource.prepare_truncation()?;
+        let origin = resource.origin();
+        // A temporary's block goes back through its capture, whole.
+        let Some(block) = memory.block.as_mut().filter(|_| origin.capture().is_none()) else {
+            return Ok(());
+        };
+        let size = Self::block_size(NonZeroUsize::new(bytes).unwrap_or(NonZeroUsize::MIN));
+        let before = std::mem::replace(&mut memory.bytes, bytes);
+        if let Some(block) = origin.split_block(block, size) {
+            let address = memory.address.byte_add(size as usize);
+            let bytes = before - size as usize;
+            let tail = Memory { address, bytes, block: Some(block), owner: None };
+            PendingFree::start(tail, origin.for_buffer(), None, users);
+        }
+        if let Some(listener) = &memory.owner {
+            listener.note_block_truncated(before, bytes);
+        }
+        Ok(())
+    }
+
     /// For memory that grows, shrinks or moves.
     ///
     /// # Safety

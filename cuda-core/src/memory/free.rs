@@ -31,6 +31,9 @@ pub(crate) trait Owner: Send + Sync + 'static {
     /// For an arena block, which has a listener in place of an owner.
     fn note_block_freed(self: Arc<Self>, _bytes: usize) {}
 
+    /// For an arena block that has been cut from `_before` bytes to `_after`.
+    fn note_block_truncated(&self, _before: usize, _after: usize) {}
+
     /// See [`Teardown::is_slow`].
     fn is_slow(&self) -> bool {
         self.free_when() == FreeWhen::Idle

@@ -1,6 +1,8 @@
 //! The one way to hear that an allocation has been freed.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use cuda_driver::DevicePtr;
 
@@ -13,6 +15,9 @@ use crate::context::{DeferredDrop, DeviceState, Teardown};
 /// It hears after the memory has gone back. If that has to be leaked, so is the listener.
 pub(crate) trait FreeListener: Send + Sync + 'static {
     fn on_free(self: Arc<Self>, bytes: usize);
+
+    /// The allocation has given back `_bytes` of its tail, which its free will leave out.
+    fn on_truncation(&self, _bytes: usize) {}
 }
 
 /// A value whose drop is all that is wanted.
@@ -45,7 +50,7 @@ impl Memory {
         let owner = self.owner.take();
         self.owner = Some(match (&self.block, owner) {
             (Some(_), None) if bytes == self.bytes => listener,
-            (_, owner) => Arc::new(Heard { owner, listener, bytes }),
+            (_, owner) => Arc::new(Heard { owner, listener, bytes: bytes.into() }),
         });
     }
 }
@@ -63,6 +68,10 @@ impl<L: FreeListener> Owner for L {
     fn note_block_freed(self: Arc<Self>, bytes: usize) {
         self.on_free(bytes);
     }
+
+    fn note_block_truncated(&self, before: usize, after: usize) {
+        self.on_truncation(before - after);
+    }
 }
 
 /// An allocation's owner, if it has one, and a listener.
@@ -70,7 +79,7 @@ struct Heard<L> {
     owner: Option<Arc<dyn Owner>>,
     listener: Arc<L>,
     /// What the listener is told.
-    bytes: usize,
+    bytes: AtomicUsize,
 }
 
 impl<L> Heard<L> {
@@ -88,7 +97,7 @@ impl<L: FreeListener> Owner for Heard<L> {
         let Self { owner, listener, bytes } = self.take();
         let outcome = owner.map_or(Ok(()), |owner| freed.give_to(owner));
         match outcome {
-            Ok(()) => listener.on_free(bytes),
+            Ok(()) => listener.on_free(bytes.into_inner()),
             // It may own the memory, or account for it.
             Err(_) => std::mem::forget(listener),
         }
@@ -100,7 +109,14 @@ impl<L: FreeListener> Owner for Heard<L> {
         if let Some(earlier) = owner {
             earlier.note_block_freed(block_bytes);
         }
-        listener.on_free(bytes);
+        listener.on_free(bytes.into_inner());
+    }
+
+    fn note_block_truncated(&self, before: usize, after: usize) {
+        if let Some(earlier) = &self.owner {
+            earlier.note_block_truncated(before, after);
+        }
+        self.listener.on_truncation(self.bytes.fetch_min(after, Relaxed).saturating_sub(after));
     }
 
     fn is_slow(&self) -> bool {

@@ -11,6 +11,7 @@ mod order;
 mod owners;
 mod resource;
 mod split;
+mod truncate;
 mod view;
 
 pub use allocation::{Allocation, Deallocate};

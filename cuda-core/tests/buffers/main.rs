@@ -16,4 +16,5 @@ mod reopening;
 mod resources;
 mod split;
 mod streams;
+mod truncate;
 mod views;

@@ -7,7 +7,7 @@ use super::attributes::Attribute;
 use super::readers::Readers;
 use super::{Resource, Use};
 use crate::base::{Epoch, Error, ErrorKind, Result};
-use crate::context::Ticket;
+use crate::context::{Ticket, Tickets};
 
 impl Resource {
     /// Fails unless its owner can vouch that no graph makes a use stronger than `allowed`. Then
@@ -31,6 +31,12 @@ impl Resource {
     /// The caller owns the resource, and will use it no more.
     pub(in crate::memory) fn prepare_split(&self) -> Result<()> {
         self.prepare_handover("split", None)
+    }
+
+    /// The work that the free of its tail must follow. The caller has borrowed it mutably.
+    pub(in crate::memory) fn prepare_truncation(&self) -> Result<Tickets> {
+        self.prepare_handover("truncated", None)?;
+        Ok(self.lock().accesses.conflicting(Use::Write).map(|it| it.clone().resolved()).collect())
     }
 
     /// Orders a new part, which is `bytes` of `whole`, after all that has used that.

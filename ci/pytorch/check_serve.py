@@ -1,4 +1,7 @@
-"""Checks the `serve` example's logits against those of transformers, before and after its sleep."""
+"""Checks the `serve` example's logits against those of transformers, before and after its sleep.
+
+The sleep wakes from the file. A second server attaches to another process's weights, and must give the same logits.
+"""
 
 import json
 import os
@@ -6,6 +9,8 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -28,15 +33,32 @@ def seeded_model() -> GPT2LMHeadModel:
     return model
 
 
-def serve(folder: Path, prompts: list[list[int]]) -> tuple[list[list[int]], torch.Tensor]:
-    """The new tokens and the last logits of each request, round after round."""
+def program() -> str:
     bundle = Path(os.environ.get("FERRULE_BUNDLE", Path(__file__).resolve().parents[2]))
-    program = sys.argv[1] if len(sys.argv) > 1 else str(bundle / "examples" / "serve")
+    return sys.argv[1] if len(sys.argv) > 1 else str(bundle / "examples" / "serve")
+
+
+@contextmanager
+def holder(folder: Path) -> Iterator[Path]:
+    """The socket of a process that holds the weights. Their file is gone by then."""
+    socket = folder / "socket"
+    command = [program(), f"--model={folder}", f"--hold={socket}"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            check(any(line.startswith("holding") for line in process.stdout or []), "a process holds the weights")
+            (folder / "model.safetensors").unlink()
+            yield socket
+        finally:
+            process.kill()
+
+
+def serve(folder: Path, prompts: list[list[int]], *more: str) -> tuple[list[list[int]], torch.Tensor]:
+    """The new tokens and the last logits of each request, round after round."""
     requests, logits = folder / "requests.txt", folder / "logits.f32"
     requests.write_text("".join(f"{prompt}\n" for prompt in prompts))
     options = [f"--model={folder}", f"--requests={requests}", f"--logits={logits}", "--batch=8"]
     options += [f"--new-tokens={NEW_TOKENS}", f"--rounds={ROUNDS}"]
-    output = subprocess.run([program, *options], check=True, stdout=subprocess.PIPE, text=True)
+    output = subprocess.run([program(), *options, *more], check=True, stdout=subprocess.PIPE, text=True)
     lines = re.findall(r"^request \d+: (.*)$", output.stdout, re.MULTILINE)
     values = torch.frombuffer(bytearray(logits.read_bytes()), dtype=torch.float32)
     return [json.loads(line) for line in lines], values.view(ROUNDS * len(prompts), -1)
@@ -50,6 +72,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
         answers, logits = serve(Path(folder), prompts)
+        # One worker's batches are the same in each run, so its logits are too.
+        loaded = serve(Path(folder), prompts, "--workers=1")[1]
+        with holder(Path(folder)) as socket:
+            attached = serve(Path(folder), prompts, "--workers=1", f"--attach={socket}")[1]
+    check(torch.equal(*loaded.chunk(ROUNDS)), "the logits are the same after a wake from the file")
+    check(torch.equal(loaded, attached), "the logits are the same with another process's weights")
     check(len(answers) == ROUNDS * len(prompts), "every request is answered in each round")
 
     for first, moment in [(0, "before"), (len(prompts), "after")]:

@@ -1,5 +1,5 @@
-//! One process holds a model's weights. Workers map them read-only, are killed, and come back
-//! without a reload.
+//! One process holds a checkpoint. Workers attach to its tensors by name and read-only, are killed, and
+//! come back without a reload.
 
 use std::process::ExitCode;
 
@@ -20,25 +20,28 @@ fn main() -> ExitCode {
 
 #[cfg(target_os = "linux")]
 mod linux {
+    use std::collections::BTreeMap;
     use std::error::Error;
     use std::io::{self, BufRead, BufReader, Read, Write};
     use std::num::{NonZeroU8, NonZeroU32};
     use std::os::fd::{AsFd, OwnedFd};
     use std::os::unix::net::UnixStream;
+    use std::path::Path;
     use std::process::{Child, Command};
     use std::time::{Duration, Instant};
 
     use clap::Parser;
+    use cuda_core::safetensors::{Checkpoint, Dtype, Tensor, Weights};
     use cuda_core::share::Export;
-    use cuda_core::{Access, HandleTypes, MIB, VirtualBuffer};
+    use cuda_core::{HandleTypes, MIB, Stream};
     use cuda_test_utils::TestDriver;
-    use cuda_test_utils::kernels::Kernels;
+    use cuda_test_utils::kernels::{Kernels, pattern};
+    use safetensors::tensor::TensorView;
 
     type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
-    const SEED: u32 = 2025;
-    /// Each chunk travels as one descriptor, so the weights are cut into few.
-    const MOST_CHUNKS: usize = 16;
+    const LAYERS: u32 = 4;
+    const COLUMNS: usize = 1024;
 
     /// Holds weights on the GPU, and shares them with workers that it kills and restarts.
     #[derive(Parser)]
@@ -71,14 +74,13 @@ mod linux {
     fn hold(driver: &TestDriver, options: &Options) -> Result<()> {
         println!("{}", driver.describe()?);
         let (stream, kernels) = (driver.open(0)?.new_stream()?, Kernels::load(driver)?);
-        let bytes = options.mib.get() as usize * MIB;
-        let mut weights = VirtualBuffer::<u32>::builder(&stream)
-            .reserve_elements(bytes / size_of::<u32>())
-            .chunk_size(bytes / MOST_CHUNKS)
+        let file = tempfile::NamedTempFile::new()?;
+        save_model(file.path(), options.mib.get() as usize * MIB)?;
+        let mut weights = Weights::builder(stream.device())
             .exportable(HandleTypes::FILE_DESCRIPTOR)
-            .build()?;
-        weights.grow(bytes / size_of::<u32>())?;
-        kernels.fill_pattern(&stream, &mut weights, SEED)?;
+            .load(&Checkpoint::open(&file)?)?;
+        // No worker needs it.
+        file.close()?;
         let export = weights.export()?;
         println!("loaded {} MiB of weights", options.mib);
 
@@ -94,7 +96,7 @@ mod linux {
             }
         }
         drop(workers);
-        check(kernels.mismatches(&stream, &weights, SEED)?)?;
+        verify(&stream, &kernels, weights.tensors())?;
         println!("the weights were loaded once, and are intact");
         Ok(())
     }
@@ -106,20 +108,52 @@ mod linux {
         let (stream, kernels) = (device.new_stream()?, Kernels::load_on(driver, &device)?);
 
         let start = Instant::now();
-        let weights = export.import_virtual::<u32>(&stream, Access::Read)?;
+        let tensors = export.import_weights(&stream)?;
         let time = match driver.machine() {
             None => format!(" in {:.1?}", start.elapsed()),
             Some(_) => String::new(),
         };
-        check(kernels.mismatches(&stream, &weights, SEED)?)?;
-        writeln!(socket, "mapped the weights{time}, and verified {} words", weights.len())?;
+        verify(&stream, &kernels, &tensors)?;
+        let name = name_of(0);
+        let shape = tensors[&name].shape();
+        writeln!(socket, "attached{time}, and verified {LAYERS} tensors; {name} is {shape:?}")?;
         // A real worker would serve requests here. This one lasts until the holder goes.
         socket.read_to_end(&mut Vec::new())?;
         Ok(())
     }
 
-    fn check(wrong_words: u64) -> Result<()> {
-        if wrong_words == 0 { Ok(()) } else { Err(format!("{wrong_words} words are wrong").into()) }
+    fn name_of(layer: u32) -> String {
+        format!("layers.{layer}.weight")
+    }
+
+    /// Each layer is a matrix with a pattern of its own.
+    fn save_model(path: &Path, bytes: usize) -> Result<()> {
+        let words = bytes / LAYERS as usize / size_of::<u32>();
+        let words_of = |layer| Vec::from_iter((0..words).map(|index| pattern(layer, index)));
+        let layers = Vec::from_iter((0..LAYERS).map(words_of));
+        let mut tensors = Vec::new();
+        for (data, layer) in layers.iter().zip(0..) {
+            let shape = vec![words / COLUMNS, COLUMNS];
+            let view = TensorView::new(Dtype::U32, shape, bytemuck::cast_slice(data))?;
+            tensors.push((name_of(layer), view));
+        }
+        Ok(safetensors::serialize_to_file(tensors, None, path)?)
+    }
+
+    fn verify(
+        stream: &Stream,
+        kernels: &Kernels,
+        tensors: &BTreeMap<String, Tensor>,
+    ) -> Result<()> {
+        for layer in 0..LAYERS {
+            let name = name_of(layer);
+            let tensor = tensors.get(&name).ok_or_else(|| format!("{name} is missing"))?;
+            let wrong = kernels.mismatches(stream, &tensor.elements::<u32>()?, layer)?;
+            if wrong > 0 {
+                return Err(format!("{wrong} words of {name} are wrong").into());
+            }
+        }
+        Ok(())
     }
 
     impl Worker {

@@ -2,6 +2,8 @@
 //! batch size with cuBLAS inside, and sleep between rounds. It takes and gives token ids.
 
 pub(crate) mod config;
+#[cfg(target_os = "linux")]
+pub(crate) mod holder;
 pub(crate) mod math;
 pub(crate) mod model;
 pub(crate) mod prompts;
@@ -22,7 +24,7 @@ use clap::Parser;
 use cuda_core::MIB;
 use cuda_test_utils::TestDriver;
 use requests::Request;
-use server::Server;
+use server::{Server, Source};
 
 type Result<T, E = Box<dyn std::error::Error + Send + Sync>> = std::result::Result<T, E>;
 
@@ -32,6 +34,18 @@ pub(crate) struct Options {
     /// A Hugging Face folder, with config.json and model.safetensors. Without it, weights are seeded.
     #[arg(long, value_name = "DIR")]
     model: Option<PathBuf>,
+    /// Serve nothing: load the model, and give it to the servers that attach to this Unix socket.
+    #[cfg(target_os = "linux")]
+    #[arg(long, value_name = "SOCKET", requires = "model", conflicts_with = "attach")]
+    hold: Option<PathBuf>,
+    /// Stop holding once this many servers have attached. They keep the weights.
+    #[cfg(target_os = "linux")]
+    #[arg(long, value_name = "COUNT", requires = "hold")]
+    clients: Option<NonZeroUsize>,
+    /// Take the weights from the holder at this socket. Of the model's folder, only config.json is read.
+    #[cfg(target_os = "linux")]
+    #[arg(long, value_name = "SOCKET", requires = "model")]
+    attach: Option<PathBuf>,
     /// Token ids: a line, or a list in brackets, for each prompt. Without it, prompts are seeded.
     #[arg(long, value_name = "FILE")]
     requests: Option<PathBuf>,
@@ -70,7 +84,12 @@ pub(crate) fn run(options: &Options, driver: &TestDriver, out: &mut impl Write) 
     if !is_real {
         writeln!(out, "Only the plumbing runs: nothing is computed, so there are no results.")?;
     }
-    let mut server = Server::new(driver, options.model.as_deref())?;
+    #[cfg(target_os = "linux")]
+    if let Some((folder, socket)) = options.model.as_ref().zip(options.hold.as_ref()) {
+        let clients = options.clients.map_or(usize::MAX, NonZeroUsize::get);
+        return holder::hold(&driver.open(0)?, folder, socket, clients, out);
+    }
+    let mut server = Server::new(driver, source(options))?;
     let requests = requests(options, &server)?;
     let create =
         |path: &PathBuf| File::create(path).map_err(|it| format!("{}: {it}", path.display()));
@@ -110,6 +129,15 @@ pub(crate) fn run(options: &Options, driver: &TestDriver, out: &mut impl Write) 
     }
     let findings = driver.machine().map(|machine| machine.take_findings()).unwrap_or_default();
     findings.first().map_or(Ok(()), |finding| Err(finding.to_string().into()))
+}
+
+fn source(options: &Options) -> Option<Source<'_>> {
+    let folder = options.model.as_deref()?;
+    #[cfg(target_os = "linux")]
+    if let Some(socket) = &options.attach {
+        return Some(Source::Holder { folder, socket });
+    }
+    Some(Source::Folder(folder))
 }
 
 fn requests(options: &Options, server: &Server) -> Result<Vec<Request>> {

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
+use cuda_core::safetensors::{self, Checkpoint};
 use cuda_core::{Arena, Device, HostBackup, PagePool, SleepContents};
 use cuda_test_utils::TestDriver;
 
@@ -15,32 +16,72 @@ use super::requests::{Request, Response};
 use super::weights::Weights;
 use super::worker::Worker;
 
+/// Where the weights come from. Each has a folder with the model's config.json.
+#[derive(Clone, Copy)]
+pub(crate) enum Source<'a> {
+    Folder(&'a Path),
+    #[cfg(target_os = "linux")]
+    Holder {
+        folder: &'a Path,
+        socket: &'a Path,
+    },
+}
+
+enum WeightMemory {
+    Seeded(Arena, HostBackup),
+    Loaded(safetensors::Weights),
+    /// It is the holder's, so it does not sleep.
+    #[cfg(target_os = "linux")]
+    Attached,
+}
+
 pub(crate) struct Server {
     pub(crate) workers: Vec<Worker>,
     pub(crate) model: Model,
-    weights: Arena,
+    weights: WeightMemory,
     pub(crate) pages: PagePool,
-    backup: HostBackup,
     pub(crate) device: Device,
     driver: TestDriver,
 }
 
+fn weights_from(device: &Device, source: Source<'_>) -> Result<(Weights, WeightMemory)> {
+    let stream = device.new_stream()?;
+    let config_in = |folder: &Path| Config::read(&folder.join("config.json"));
+    let (config, tensors, memory) = match source {
+        Source::Folder(folder) => {
+            let config = config_in(folder)?;
+            let loaded = safetensors::Weights::builder(device).load(&Checkpoint::open(folder)?)?;
+            (config, loaded.tensors().clone(), WeightMemory::Loaded(loaded))
+        }
+        #[cfg(target_os = "linux")]
+        Source::Holder { folder, socket } => {
+            (config_in(folder)?, super::holder::attach(&stream, socket)?, WeightMemory::Attached)
+        }
+    };
+    Ok((Weights::named(&stream, config, tensors)?, memory))
+}
+
+fn seeded_weights(device: &Device, config: Config) -> Result<(Weights, WeightMemory)> {
+    let arena = Arena::builder(device).label("weights").build()?;
+    let weights = Weights::seeded(&device.new_stream()?, &arena, config)?;
+    let backup = HostBackup::new(device, device.memory_info()?.total);
+    Ok((weights, WeightMemory::Seeded(arena, backup)))
+}
+
 impl Server {
-    /// One with no workers yet.
-    pub(crate) fn new(driver: &TestDriver, folder: Option<&Path>) -> Result<Self> {
+    /// One with no workers yet. With no source, the weights are seeded.
+    pub(crate) fn new(driver: &TestDriver, source: Option<Source<'_>>) -> Result<Self> {
         let device = driver.open(0)?;
-        let (stream, arena) =
-            (device.new_stream()?, Arena::builder(&device).label("weights").build()?);
-        let weights = match (folder, driver.machine()) {
-            (Some(folder), _) => Weights::load(&stream, &arena, folder)?,
-            (None, None) => Weights::seeded(&stream, &arena, Config::GPT2)?,
-            (None, Some(_)) => Weights::seeded(&stream, &arena, Config::TINY)?,
+        let (weights, memory) = match (source, driver.machine()) {
+            (Some(source), _) => weights_from(&device, source)?,
+            (None, None) => seeded_weights(&device, Config::GPT2)?,
+            (None, Some(_)) => seeded_weights(&device, Config::TINY)?,
         };
         let model = Model { weights, kernels: Kernels::new(driver, &device)? };
-        let memory = device.memory_info()?;
-        let pages = PagePool::builder(&device).cap(memory.free / 2).label("KV cache").build()?;
-        let (backup, driver) = (HostBackup::new(&device, memory.total), driver.clone());
-        Ok(Self { workers: Vec::new(), model, weights: arena, pages, backup, device, driver })
+        let cap = device.memory_info()?.free / 2;
+        let pages = PagePool::builder(&device).cap(cap).label("KV cache").build()?;
+        let driver = driver.clone();
+        Ok(Self { workers: Vec::new(), model, weights: memory, pages, device, driver })
     }
 
     pub(crate) fn add_worker(&mut self, largest_batch: usize) -> Result<()> {
@@ -70,17 +111,28 @@ impl Server {
     }
 
     /// Gives the device's memory to whoever needs it next. The graphs stay as they are.
-    pub(super) fn sleep(&self) -> Result<()> {
-        // The weights are frozen, so only the first sleep copies them.
-        self.weights.sleep_to(&self.backup)?;
+    pub(super) fn sleep(&mut self) -> Result<()> {
+        match &mut self.weights {
+            // They are frozen, so only the first sleep copies them.
+            WeightMemory::Seeded(arena, backup) => arena.sleep_to(backup)?,
+            // The wake reads their file again.
+            WeightMemory::Loaded(weights) => weights.sleep(SleepContents::Discard)?,
+            #[cfg(target_os = "linux")]
+            WeightMemory::Attached => {}
+        }
         // Between rounds, nothing else holds anything that is needed again.
         self.pages.sleep(SleepContents::Discard)?;
         self.device.arena()?.sleep(SleepContents::Discard)?;
         Ok(self.workers.iter().try_for_each(|worker| worker.temporaries.sleep())?)
     }
 
-    pub(super) fn wake(&self) -> Result<()> {
-        self.weights.wake()?;
+    pub(super) fn wake(&mut self) -> Result<()> {
+        match &mut self.weights {
+            WeightMemory::Seeded(arena, _) => arena.wake()?,
+            WeightMemory::Loaded(weights) => weights.wake()?,
+            #[cfg(target_os = "linux")]
+            WeightMemory::Attached => {}
+        }
         self.pages.wake()?;
         self.device.arena()?.wake()?;
         Ok(self.workers.iter().try_for_each(|worker| worker.temporaries.wake())?)

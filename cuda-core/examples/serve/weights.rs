@@ -1,8 +1,8 @@
 //! The weights, which every worker and graph shares.
 
-use std::path::Path;
+use std::collections::BTreeMap;
 
-use cuda_core::safetensors::Loader;
+use cuda_core::safetensors::Tensor;
 use cuda_core::{Arena, Frozen, Stream};
 
 use super::Result;
@@ -36,10 +36,12 @@ pub(crate) struct Weights {
 }
 
 impl Weights {
-    /// From a folder that transformers has saved.
-    pub(crate) fn load(stream: &Stream, arena: &Arena, folder: &Path) -> Result<Self> {
-        let config = Config::read(&folder.join("config.json"))?;
-        let mut tensors = Loader::new(stream).resource(arena).load(folder)?;
+    /// From a checkpoint that transformers has saved.
+    pub(crate) fn named(
+        stream: &Stream,
+        config: Config,
+        mut tensors: BTreeMap<String, Tensor>,
+    ) -> Result<Self> {
         let has_head = tensors.contains_key(HEAD);
         let mut take = |name: &str, shape: &[usize]| {
             // A model with a head saves the rest under this prefix.

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::RangeBounds;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use bytemuck::Pod;
 use cuda_driver::DevicePtr;
@@ -36,7 +36,8 @@ pub struct Frozen<T> {
 
 struct FrozenMemory {
     /// Dropped first, as the addresses may then be given to another buffer.
-    _span: Arc<FrozenSpan>,
+    #[cfg_attr(not(feature = "safetensors"), expect(dead_code, reason = "it is only dropped"))]
+    span: Mutex<Arc<FrozenSpan>>,
     allocation: Allocation,
 }
 
@@ -58,8 +59,8 @@ impl<T: Pod> Buffer<T> {
         }
         let address = allocation.start();
         let len = self.len;
-        let _span = allocation.origin().device().staging().frozen().add(address, bytes);
-        let memory = Arc::new(FrozenMemory { _span, allocation: self.allocation });
+        let span = allocation.origin().device().staging().frozen().add(address, bytes).into();
+        let memory = Arc::new(FrozenMemory { span, allocation: self.allocation });
         Ok(Frozen { memory, address, len, element: PhantomData })
     }
 }
@@ -102,6 +103,15 @@ impl<T: Pod> Frozen<T> {
     /// Where the memory lives.
     pub fn kind(&self) -> MemoryKind {
         self.memory.allocation.kind()
+    }
+
+    /// Makes backups forget their copies of it. It is all of its memory, whose owner has given that
+    /// other contents during a sleep.
+    #[cfg(feature = "safetensors")]
+    pub(crate) fn note_new_contents(&self) {
+        let frozen = self.memory.allocation.origin().device().staging().frozen();
+        let span = frozen.add(self.address, self.view().byte_len());
+        *self.memory.span.lock().unwrap_or_else(std::sync::PoisonError::into_inner) = span;
     }
 
     fn share<U: Pod>(&self, view: View<'_, U>) -> Frozen<U> {

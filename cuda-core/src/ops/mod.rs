@@ -20,5 +20,5 @@ pub use kernel::{
 pub(crate) use reach::Operand;
 pub(crate) use reach::{Engine, Route};
 #[cfg(feature = "safetensors")]
-pub(crate) use transfer::FileRead;
+pub(crate) use transfer::read_at;
 pub use transfer::{CopyThreads, Rows};

@@ -16,9 +16,10 @@ use crate::arena::{Arena, GraphPool};
 use crate::base::Result;
 
 /// Whatever can give its device memory back for a while: an [`Arena`], a [`VirtualBuffer`], a
-/// [`PagePool`] or a [`GraphPool`]. Each has the same calls of its own, which say more.
+/// [`PagePool`], a [`GraphPool`] or `safetensors::Weights`. Each has the same calls of its own, which
+/// say more.
 ///
-/// Only a virtual buffer needs the mutable borrow. For the others, a clone will do.
+/// Only virtual buffers and weights need the mutable borrow. For the others, a clone will do.
 ///
 /// ```
 /// use cuda_core::{Arena, GraphPool, Sleep, SleepContents, VirtualBuffer};
@@ -78,6 +79,11 @@ sleep_through_own_calls! {
     impl for Arena;
     impl for PagePool;
     impl<T> for VirtualBuffer<T>;
+}
+
+#[cfg(feature = "safetensors")]
+sleep_through_own_calls! {
+    impl for crate::ext::safetensors::Weights;
 }
 
 /// Temporaries hold nothing between replays, so nothing is saved, and nothing is lost.

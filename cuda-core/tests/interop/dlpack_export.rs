@@ -5,6 +5,7 @@ use cuda_core::interop::dlpack::{
     self, DataType, Element, Layout, ManagedTensor, Tensor, TypeCode,
 };
 use cuda_core::interop::with_foreign;
+use cuda_core::safetensors::{Dtype, Loader};
 use cuda_core::{ErrorKind, Graph, MemoryResource, PlainManaged, PlainPinned, Result, Stream};
 use cuda_test_utils::{Latch, stream};
 use rstest::rstest;
@@ -226,5 +227,54 @@ fn the_pages_of_an_imported_tensor_are_not_discarded() -> Result<()> {
     let (managed, _claim) = Tensor::new(buffer, Layout::packed(&[len])?)?.export(&stream)?;
     stream.discard(Tensor::<u8>::import(managed)?.buffer_mut())?;
     assert_eq!(rig.calls().count_of("cuMemDiscardBatchAsync"), 0);
+    Ok(())
+}
+
+#[rstest]
+#[case::device(&cuda_core::PlainDevice::new())]
+#[case::pinned(&PlainPinned::new())]
+fn part_of_a_frozen_buffer_is_exported_read_only(
+    #[case] resource: &dyn MemoryResource,
+) -> Result<()> {
+    let stream = stream();
+    let mut buffer = MemoryResource::alloc::<u32>(&resource, &stream, 6)?;
+    stream.upload_into(&[1, 2, 3, 4, 5, 6], &mut buffer)?;
+    let part = buffer.freeze()?.slice(1..)?;
+    assert!(part.export_dlpack(&Layout::packed(&[6])?, &stream).is_err());
+    let consumer = stream.device().new_stream()?;
+    let managed = part.export_dlpack(&Layout::packed(&[2, 2])?.with_offset(1), &consumer)?;
+    assert!(managed.is_read_only());
+    drop(part);
+    let mut theirs = Tensor::<u32>::import(managed)?;
+    assert_eq!(consumer.download(theirs.buffer())?, [3, 4, 5, 6]);
+    assert!(consumer.fill(theirs.buffer_mut(), 0).is_err());
+    Ok(())
+}
+
+#[rstest]
+#[case(Dtype::BF16, Some((4, 16)))]
+#[case(Dtype::BOOL, Some((6, 8)))]
+#[case(Dtype::F8_E4M3, Some((10, 8)))]
+#[case(Dtype::F4, None)]
+fn a_loaded_tensor_is_exported_with_its_shape_and_type(
+    #[case] dtype: Dtype,
+    #[case] code_and_bits: Option<(u8, u8)>,
+) -> Result<()> {
+    let stream = stream();
+    let data = vec![0; 6 * dtype.bitsize() / 8];
+    let view = safetensors::tensor::TensorView::new(dtype, vec![3, 2], &data).unwrap();
+    let file = tempfile::NamedTempFile::new()?;
+    std::fs::write(&file, safetensors::serialize([("a", &view), ("b", &view)], None).unwrap())?;
+    let loaded = &Loader::new(&stream).load(&file)?["b"];
+    let exported = loaded.export_dlpack(&stream);
+    let Some(code_and_bits) = code_and_bits else {
+        assert_eq!(exported.unwrap_err().kind(), ErrorKind::NotSupported);
+        return Ok(());
+    };
+    let received = Received::new(exported?.into_raw());
+    let header = received.header();
+    assert_eq!((header.flags, (header.tensor.code, header.tensor.bits)), (1, code_and_bits));
+    assert_eq!(received.shape_and_strides(), [[3, 2], [2, 1]]);
+    assert_eq!(received.first_element(), loaded.bytes().address());
     Ok(())
 }

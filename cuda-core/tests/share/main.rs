@@ -12,3 +12,4 @@ mod socket;
 mod stored;
 mod support;
 mod virtual_buffers;
+mod weights;

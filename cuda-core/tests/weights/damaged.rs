@@ -42,8 +42,9 @@ fn with_second(dtype: &str, shape: &str, offsets: &str) -> Vec<u8> {
 #[case::vast(with_second("F32", "4294967296,4294967296", "8,8"), &["\"b\"", "not the size"])]
 #[case::negative(with_second("U8", "-8", "8,16"), &["\"b\"", "misdescribed"])]
 #[case::unknown_type(with_second("Q4", "8", "8,16"), &["\"b\"", "Q4"])]
-#[case::overlap(with_second("U8", "8", "4,12"), &["`b`"])]
-#[case::gap(with_second("U8", "4", "12,16"), &["`b`"])]
+#[case::overlap(with_second("U8", "8", "4,12"), &["\"b\" starts at"])]
+#[case::gap(with_second("U8", "4", "12,16"), &["\"b\" starts at"])]
+#[case::dimensions(with_second("U8", &format!("{}8", "1,".repeat(64)), "8,16"), &["65 dimensions"])]
 #[case::bytes_after_the_last(with_second("U8", "4", "8,12"), &["4 bytes after its last tensor"])]
 #[case::bytes_after_none(file_with(b"{}"), &["16 bytes after"])]
 #[case::a_name_twice(

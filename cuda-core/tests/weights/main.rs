@@ -7,8 +7,11 @@ mod folders;
 mod heap;
 mod host_memory;
 mod loading;
+mod scale;
 mod serve;
 mod sleepers;
+mod slices;
+mod waking;
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -119,6 +119,27 @@ fn equal_prompts_get_equal_logits_before_and_after_a_sleep() {
     });
 }
 
+#[cfg(target_os = "linux")]
+#[test]
+fn a_server_attaches_to_a_holders_weights_and_needs_no_file() {
+    let rig = simulated();
+    let folder = folder_of(&tensors());
+    let attach = || run(&rig, &folder, "--model @ --attach @/socket --count 2 --batch 2");
+    assert_says(attach().unwrap_err(), &["socket", "--hold"]);
+    std::thread::scope(|scope| {
+        let holder = scope.spawn(|| run(&rig, &folder, "--model @ --hold @/socket --clients 1"));
+        while !folder.path().join("socket").exists() && !holder.is_finished() {
+            std::thread::yield_now();
+        }
+        fs::remove_file(folder.path().join("model.safetensors")).unwrap();
+        // The socket exists just before it listens.
+        let output = std::iter::repeat_with(attach)
+            .find(|outcome| !outcome.as_ref().is_err_and(|error| error.contains("refused")));
+        assert_says(output.unwrap().unwrap(), &["imported weights", "round 2: 2 requests"]);
+        assert_says(holder.join().unwrap().unwrap(), &["holding 16 tensors"]);
+    });
+}
+
 #[test]
 fn memory_and_addresses_stay_flat_from_round_to_round() {
     let arguments = "--model @ --count 12 --batch 2 --workers 1 --rounds 4";

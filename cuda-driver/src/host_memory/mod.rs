@@ -16,6 +16,14 @@ pub struct HostMemory {
     pub allowed: usize,
 }
 
+impl HostMemory {
+    /// The figures from `/proc` and the control groups, with no driver. It is `None` on other systems
+    /// than Linux.
+    pub fn now() -> Option<Self> {
+        linux::read(&|path| std::fs::read(path).ok())
+    }
+}
+
 type Probe = Arc<dyn Fn() -> Option<HostMemory> + Send + Sync>;
 
 #[derive(Default)]
@@ -35,7 +43,7 @@ impl Driver {
         let probe = self.host_probe().lock().clone();
         match probe {
             Some(probe) => probe(),
-            None => linux::read(&|path| std::fs::read(path).ok()),
+            None => HostMemory::now(),
         }
     }
 

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use super::host::Host;
 use super::index::Index;
 use super::names::{FileRole, Name};
 use crate::base::{Error, ErrorKind, Result};
@@ -21,10 +22,10 @@ const MODEL_IS_ELSEWHERE: [&str; 5] = [
 ];
 
 /// The file or the index to load.
-pub(super) fn find_in(folder: &Path) -> Result<PathBuf> {
+pub(super) fn find_in(folder: &Path, host: Host<'_>) -> Result<PathBuf> {
     let names = Name::all_in(folder)?;
     let candidates = candidates(folder, &names)?;
-    let chosen = only_checkpoint(folder, &candidates).map_err(|error| {
+    let chosen = only_checkpoint(folder, &candidates, host).map_err(|error| {
         let is_other = |name: &&Name| !candidates.iter().any(|it| it.file == name.file);
         let others =
             names.iter().filter(is_other).filter(|it| !matches!(it.role, FileRole::Shard(_)));
@@ -65,11 +66,11 @@ fn candidates<'a>(folder: &Path, names: &'a [Name]) -> Result<Vec<&'a Name>> {
     }
 }
 
-fn only_checkpoint<'a>(folder: &Path, names: &[&'a Name]) -> Result<&'a Path> {
+fn only_checkpoint<'a>(folder: &Path, names: &[&'a Name], host: Host<'_>) -> Result<&'a Path> {
     let indexes = Vec::from_iter(names.iter().filter(|name| matches!(name.role, FileRole::Index)));
     let mut listed = BTreeMap::new();
     for index in &indexes {
-        listed.extend(Index::read(&folder.join(&index.file))?.shards);
+        listed.extend(Index::read(&folder.join(&index.file), host)?.shards);
     }
     // Saving again can leave the old shards, and the index is written last.
     let time =

@@ -1,33 +1,33 @@
 //! What one file says that it holds.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::Read;
+use std::ops::Range;
 use std::path::Path;
 
-use ::safetensors::tensor::{Metadata, TensorInfo};
+use ::safetensors::tensor::{Metadata, TensorInfo as Entry};
 use serde_json::value::RawValue;
 
+use super::TensorInfo;
+use super::host::{Host, make_room};
 use super::json::members;
 use crate::backing::with_room_for;
 use crate::base::{Error, Result};
+use crate::ops::read_at;
 
 /// The largest header, or index of shards, that is read. It is the format's own limit.
 pub(super) const MAX_HEADER_BYTES: u64 = 100_000_000;
 
 const LENGTH_BYTES: u64 = size_of::<u64>() as u64;
 
-/// A tensor whose bytes lie within its file.
-pub(super) struct TensorEntry {
-    pub(super) name: String,
-    pub(super) info: TensorInfo,
-    /// From the start of the file.
-    pub(super) offset: u64,
-}
+/// NumPy's limit, and that of our DLPack tensors.
+const MAX_DIMENSIONS: usize = 64;
 
-impl TensorEntry {
-    pub(super) fn bytes(&self) -> usize {
-        self.info.data_offsets.1 - self.info.data_offsets.0
-    }
+pub(super) struct Header {
+    /// In the order of their bytes.
+    pub(super) tensors: Vec<TensorInfo>,
+    pub(super) metadata: BTreeMap<String, String>,
 }
 
 /// Opening a pipe would block, and a device has no end.
@@ -38,8 +38,7 @@ pub(super) fn open_regular(path: &Path) -> Result<File> {
     Ok(File::open(path)?)
 }
 
-/// The tensors, in the order of their bytes.
-pub(super) fn read(mut file: &File) -> Result<Vec<TensorEntry>> {
+pub(super) fn read(mut file: &File, host: Host<'_>) -> Result<Header> {
     let size = file.metadata()?.len();
     let mut length = [0; LENGTH_BYTES as usize];
     if size < LENGTH_BYTES {
@@ -64,48 +63,92 @@ pub(super) fn read(mut file: &File) -> Result<Vec<TensorEntry>> {
             format!("it is truncated: {size} bytes, where its header ends at {data_start}");
         return Err(Error::invalid(problem));
     }
-    let mut json = with_room_for(length as usize)?;
-    json.resize(length as usize, 0);
-    file.read_exact(&mut json)?;
-
-    let json = serde_json::from_slice(&json)
-        .map_err(|error| Error::invalid(format!("its header is not a JSON object: {error}")))?;
-    let mut described =
-        members(json).map_err(|error| Error::invalid(format!("in its header, {error}")))?;
-    described.remove("__metadata__");
-    let parse = |(name, json): (String, &RawValue)| match entry(json, data_start, size) {
-        Ok((info, offset)) => Ok(TensorEntry { name, info, offset }),
-        Err(problem) => Err(Error::invalid(format!("the tensor {name:?} {problem}"))),
-    };
-    let mut entries: Vec<_> = described.into_iter().map(parse).collect::<Result<_>>()?;
-    entries.sort_by_key(|entry| entry.info.data_offsets);
-    // This finds overlaps and gaps.
-    let all = entries.iter().map(|entry| (entry.name.clone(), entry.info.clone()));
-    Metadata::new(None, all.collect()).map_err(|error| Error::invalid(error.to_string()))?;
-    let end = entries.last().map_or(data_start, |last| last.offset + last.bytes() as u64);
+    let header = parse(file, LENGTH_BYTES..data_start, data_start..size, host)?;
+    let mut end = data_start;
+    for TensorInfo { name, offset, bytes, .. } in &header.tensors {
+        if *offset != end {
+            return Err(Error::invalid(format!(
+                "the tensor {name:?} starts at byte {offset}, but what precedes it ends at {end}"
+            )));
+        }
+        end += *bytes as u64;
+    }
     if end < size {
         return Err(Error::invalid(format!(
             "it has {} bytes after its last tensor; save or download it again",
             size - end
         )));
     }
-    Ok(entries)
+    Ok(header)
 }
 
-/// One tensor and its offset. Each is checked alone, since the crate's errors seldom name it.
-fn entry(json: &RawValue, data_start: u64, size: u64) -> Result<(TensorInfo, u64), String> {
-    let info: TensorInfo =
+/// Reads the JSON at `text` in `file`. Its tensors must lie within `data`.
+pub(super) fn parse(
+    file: &File,
+    text: Range<u64>,
+    data: Range<u64>,
+    host: Host<'_>,
+) -> Result<Header> {
+    let length = (text.end - text.start) as usize;
+    host.check_room_for_json(length)?;
+    let mut json = with_room_for(length)?;
+    json.resize(length, 0);
+    read_at(file, text.start, &mut json)?;
+
+    let json = serde_json::from_slice(&json)
+        .map_err(|error| Error::invalid(format!("its header is not a JSON object: {error}")))?;
+    let mut described =
+        members(json).map_err(|error| Error::invalid(format!("in its header, {error}")))?;
+    let metadata = described.remove("__metadata__").map(metadata).unwrap_or_default();
+    let mut tensors = Vec::new();
+    make_room(&mut tensors, described.len())?;
+    for (name, json) in described {
+        let Entry { dtype, shape, data_offsets: (start, end) } = entry(json, &data)
+            .map_err(|problem| Error::invalid(format!("the tensor {name:?} {problem}")))?;
+        let offset = data.start + start as u64;
+        let bytes = end - start;
+        tensors.push(TensorInfo {
+            name,
+            dtype,
+            shape,
+            bytes,
+            shard: 0,
+            offset,
+            slice: None,
+            place: 0,
+        });
+    }
+    tensors.sort_unstable_by_key(|tensor| (tensor.offset, tensor.bytes));
+    Ok(Header { tensors, metadata })
+}
+
+/// Some writers put more than strings there, which is no reason to refuse the tensors.
+fn metadata(json: &RawValue) -> BTreeMap<String, String> {
+    let values: BTreeMap<String, &RawValue> = serde_json::from_str(json.get()).unwrap_or_default();
+    let mut metadata = BTreeMap::new();
+    for (key, value) in values {
+        let text = serde_json::from_str(value.get()).unwrap_or_else(|_| value.get().to_owned());
+        metadata.insert(key, text);
+    }
+    metadata
+}
+
+/// Each tensor is checked alone, since the crate's errors seldom name it.
+fn entry(json: &RawValue, data: &Range<u64>) -> Result<Entry, String> {
+    let entry: Entry =
         serde_json::from_str(json.get()).map_err(|error| format!("is misdescribed: {error}"))?;
-    let TensorInfo { dtype, shape, data_offsets: (start, end) } = &info;
+    let Entry { dtype, shape, data_offsets: (start, end) } = &entry;
+    if shape.len() > MAX_DIMENSIONS {
+        return Err(format!("has {} dimensions, past the limit of {MAX_DIMENSIONS}", shape.len()));
+    }
     let bytes = end.checked_sub(*start).ok_or("ends before it starts")?;
-    let alone = TensorInfo { data_offsets: (0, bytes), ..info.clone() };
+    let alone = Entry { data_offsets: (0, bytes), ..entry.clone() };
     if Metadata::new(None, vec![(String::new(), alone)]).is_err() {
         return Err(format!("has {bytes} bytes, which is not the size of {shape:?} of {dtype:?}"));
     }
-    let end = u128::from(data_start) + *end as u128;
-    if end > u128::from(size) {
-        return Err(format!("ends at byte {end}, but the file is truncated at {size}"));
+    let end = u128::from(data.start) + *end as u128;
+    if end > u128::from(data.end) {
+        return Err(format!("ends at byte {end}, but the file is truncated at {}", data.end));
     }
-    let offset = data_start + *start as u64;
-    Ok((info, offset))
+    Ok(entry)
 }

@@ -1,15 +1,16 @@
 //! The index of a sharded checkpoint.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::BufReader;
+use std::io::Read;
 use std::path::{Component, Path, PathBuf};
 
 use encoding_rs_io::DecodeReaderBytes;
-use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::header::{MAX_HEADER_BYTES, open_regular};
+use super::host::Host;
 use super::json::members;
+use crate::backing::with_room_for;
 use crate::base::{Error, Result};
 
 pub(super) struct Index {
@@ -20,22 +21,25 @@ pub(super) struct Index {
 }
 
 impl Index {
-    pub(super) fn read(path: &Path) -> Result<Self> {
-        Self::parse(path).map_err(|error| error.about(path.display()))
+    pub(super) fn read(path: &Path, host: Host<'_>) -> Result<Self> {
+        Self::parse(path, host).map_err(|error| error.about(path.display()))
     }
 
-    fn parse(path: &Path) -> Result<Self> {
+    fn parse(path: &Path, host: Host<'_>) -> Result<Self> {
         let file = open_regular(path)?;
-        if file.metadata()?.len() > MAX_HEADER_BYTES {
+        let size = file.metadata()?.len();
+        if size > MAX_HEADER_BYTES {
             let problem = format!("it is past the limit of {MAX_HEADER_BYTES} bytes");
             return Err(Error::invalid(problem));
         }
-        let json: Box<RawValue> =
-            serde_json::from_reader(BufReader::new(DecodeReaderBytes::new(file)))
-                .map_err(|error| Error::invalid(format!("it is not JSON: {error}")))?;
+        host.check_room_for_json(size as usize)?;
+        let mut text = with_room_for(size as usize)?;
+        DecodeReaderBytes::new(file).read_to_end(&mut text)?;
+        let json = serde_json::from_slice(&text)
+            .map_err(|error| Error::invalid(format!("it is not JSON: {error}")))?;
         let unreadable =
             |error| Error::invalid(format!("its \"weight_map\" cannot be read: {error}"));
-        let index = members(&json).map_err(unreadable)?;
+        let index = members(json).map_err(unreadable)?;
         let places =
             index.get("weight_map").ok_or_else(|| Error::invalid("it has no \"weight_map\""))?;
 
@@ -51,8 +55,8 @@ impl Index {
         if shards.is_empty() {
             return Err(Error::invalid("it lists no tensor"));
         }
-        let metadata = index.get("metadata").and_then(|it| serde_json::from_str(it.get()).ok());
-        let total_size = metadata.and_then(|metadata: Value| metadata["total_size"].as_u64());
+        let metadata = index.get("metadata").and_then(|it| members(it).ok());
+        let total_size = metadata.and_then(|it| it.get("total_size")?.get().parse().ok());
         Ok(Self { shards, total_size })
     }
 }

@@ -1,5 +1,8 @@
 //! Loading [safetensors](https://huggingface.co/docs/safetensors) checkpoints into frozen tensors.
 //!
+//! A [`Checkpoint`] lists the tensors, and selects or slices them. A [`Loader`] loads them into any
+//! resource. [`Weights`] have memory of their own, which wakes from the files and can be shared.
+//!
 //! ```no_run
 //! use cuda_core::safetensors::Loader;
 //!
@@ -15,13 +18,27 @@
 
 mod checkpoint;
 mod folder;
+mod gather;
 mod header;
+mod host;
 mod index;
+mod info;
 mod json;
 mod loader;
 mod names;
+mod read;
+mod shard;
+#[cfg(target_os = "linux")]
+mod share;
+mod slice;
+mod store;
 mod tensor;
+mod weights;
 
 pub use ::safetensors::Dtype;
+pub use checkpoint::Checkpoint;
+pub use info::TensorInfo;
 pub use loader::Loader;
+pub use slice::Selection;
 pub use tensor::Tensor;
+pub use weights::{Weights, WeightsBuilder};

@@ -2,22 +2,32 @@ use std::any::{TypeId, type_name};
 
 use bytemuck::Pod;
 
-use super::Dtype;
+use super::{Dtype, TensorInfo};
 use crate::base::{Error, Result};
+#[cfg(feature = "dlpack")]
+use crate::ext::interop::dlpack::{DataType, Layout, ManagedTensor, TypeCode};
 use crate::memory::Frozen;
+#[cfg(feature = "dlpack")]
+use crate::runtime::Stream;
 
 /// A loaded tensor, packed in row-major order. Clones share its memory.
 #[derive(Debug, Clone)]
 pub struct Tensor {
-    pub(super) name: String,
-    pub(super) dtype: Dtype,
-    pub(super) shape: Vec<usize>,
-    pub(super) bytes: Frozen<u8>,
+    name: String,
+    dtype: Dtype,
+    shape: Vec<usize>,
+    bytes: Frozen<u8>,
 }
 
 static_assertions::assert_impl_all!(Tensor: Send, Sync);
 
 impl Tensor {
+    /// The tensor that starts `start` bytes into `memory`.
+    pub(super) fn at(memory: &Frozen<u8>, start: usize, info: &TensorInfo) -> Result<Self> {
+        let bytes = memory.slice(start..start + info.bytes)?;
+        Ok(Self { name: info.name.clone(), dtype: info.dtype, shape: info.shape.clone(), bytes })
+    }
+
     /// The type of its elements.
     pub fn dtype(&self) -> Dtype {
         self.dtype
@@ -47,6 +57,43 @@ impl Tensor {
             type_name::<T>()
         )))
     }
+}
+
+#[cfg(feature = "dlpack")]
+impl Tensor {
+    /// Like [`Frozen::export_dlpack`], with its own shape and type.
+    ///
+    /// # Errors
+    /// Also [`ErrorKind::NotSupported`](crate::ErrorKind::NotSupported) for a type smaller than a byte.
+    pub fn export_dlpack(&self, consumer: &Stream) -> Result<ManagedTensor> {
+        let Self { name, dtype, .. } = self;
+        let code = dlpack_code(*dtype).ok_or_else(|| {
+            let problem =
+                format!("the tensor {name:?} holds {dtype:?}; export its `bytes` instead");
+            Error::of(crate::base::ErrorKind::NotSupported, problem)
+        })?;
+        let data_type = DataType { code, bits: dtype.bitsize() as u8, lanes: 1 };
+        self.bytes.export_as(data_type, &Layout::packed(&self.shape)?, consumer)
+    }
+}
+
+#[cfg(feature = "dlpack")]
+fn dlpack_code(dtype: Dtype) -> Option<TypeCode> {
+    Some(match dtype {
+        Dtype::BOOL => TypeCode::BOOL,
+        Dtype::U8 | Dtype::U16 | Dtype::U32 | Dtype::U64 => TypeCode::UINT,
+        Dtype::I8 | Dtype::I16 | Dtype::I32 | Dtype::I64 => TypeCode::INT,
+        Dtype::F16 | Dtype::F32 | Dtype::F64 => TypeCode::FLOAT,
+        Dtype::BF16 => TypeCode::BFLOAT,
+        Dtype::C64 => TypeCode::COMPLEX,
+        // DLPack 1.1 numbers these. The first is its `Float8_e4m3fn`.
+        Dtype::F8_E4M3 => TypeCode(10),
+        Dtype::F8_E4M3FNUZ => TypeCode(11),
+        Dtype::F8_E5M2 => TypeCode(12),
+        Dtype::F8_E5M2FNUZ => TypeCode(13),
+        Dtype::F8_E8M0 => TypeCode(14),
+        _ => return None,
+    })
 }
 
 fn rust_type(dtype: Dtype) -> Option<TypeId> {

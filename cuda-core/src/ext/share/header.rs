@@ -32,6 +32,8 @@ pub enum ExportKind {
     Event = 3,
     /// A [`VirtualBuffer`](crate::VirtualBuffer).
     VirtualBuffer = 4,
+    /// `safetensors::Weights`: their memory, and each tensor's name, type and shape.
+    Weights = 5,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -63,6 +65,7 @@ impl fmt::Display for ExportKind {
             Self::PoolBuffer => "a pool's buffer",
             Self::Event => "an event",
             Self::VirtualBuffer => "a virtual buffer",
+            Self::Weights => "a set of weights",
         })
     }
 }
@@ -132,6 +135,7 @@ impl Header {
                 2 => ExportKind::PoolBuffer,
                 3 => ExportKind::Event,
                 4 => ExportKind::VirtualBuffer,
+                5 => ExportKind::Weights,
                 other => return Err(malformed(format!("its kind, {other}, is unknown"))),
             },
             place: match u16::from_le_bytes(fields.next()?) {
@@ -174,6 +178,10 @@ impl Header {
             ExportKind::Event if no_pool && size == 0 && self.place == Place::Device => 0,
             ExportKind::VirtualBuffer if no_handle && no_pool && chunk_size > 0 => {
                 bytes.div_ceil(chunk_size)
+            }
+            // The last descriptor lists the tensors.
+            ExportKind::Weights if no_handle && no_pool && chunk_size > 0 => {
+                bytes.div_ceil(chunk_size) + 1
             }
             _ => return Err(malformed(format!("its fields are not those of {kind}"))),
         };

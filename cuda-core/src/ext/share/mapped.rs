@@ -74,8 +74,35 @@ impl Export {
     /// [`ErrorKind::InvalidArgument`] if the export is of another kind or device, or its
     /// descriptors are not memory of the size that it claims.
     pub fn import_virtual<T: Pod>(&self, stream: &Stream, access: Access) -> Result<Buffer<T>> {
+        self.map_chunks(ExportKind::VirtualBuffer, HOLDER, stream, access)
+    }
+
+    /// Turns a virtual buffer's export into one of the weights in it, which `list` describes.
+    #[cfg(feature = "safetensors")]
+    pub(crate) fn into_weights(self, list: OwnedFd) -> Result<Self> {
+        let Self { header, mut descriptors } = self;
+        descriptors.push(list);
+        let count = descriptors.len() as u32;
+        Self::new(Header { kind: ExportKind::Weights, descriptors: count, ..header }, descriptors)
+    }
+
+    /// The memory of exported weights, and the list of its tensors.
+    #[cfg(feature = "safetensors")]
+    pub(crate) fn map_weights(&self, stream: &Stream) -> Result<(Buffer<u8>, &OwnedFd)> {
+        let memory =
+            self.map_chunks(ExportKind::Weights, "imported weights", stream, Access::Read)?;
+        Ok((memory, &self.descriptors[self.descriptors.len() - 1]))
+    }
+
+    fn map_chunks<T: Pod>(
+        &self,
+        kind: ExportKind,
+        holder: &'static str,
+        stream: &Stream,
+        access: Access,
+    ) -> Result<Buffer<T>> {
         let stream = stream.for_allocation()?;
-        let header = self.header_for(ExportKind::VirtualBuffer, stream.device())?;
+        let header = self.header_for(kind, stream.device())?;
         let (bytes, len) = header.size_in::<T>()?;
         if access == Access::None {
             return Err(Error::invalid("an import needs Access::Read or Access::ReadWrite"));
@@ -84,7 +111,7 @@ impl Export {
             return Buffer::from_allocation(Allocation::empty(stream, MemoryKind::Device), 0);
         }
         let gpu = stream.gpu();
-        let count = self.descriptors.len();
+        let count = header.bytes.div_ceil(header.chunk_size) as usize;
         let entered = &gpu.enter()?;
         let size = usize::try_from(self.header.chunk_size).map_err(malformed)?;
         let total = size.checked_mul(count).ok_or_else(|| malformed("its size overflows"))?;
@@ -96,20 +123,20 @@ impl Export {
             .map_err(|error| misstated(error.into()));
         let addresses =
             Addresses::from(reserved.map_err(|error| {
-                gpu.explain(entered, error, Shortage::of_addresses(HOLDER, total))
+                gpu.explain(entered, error, Shortage::of_addresses(holder, total))
             })?);
         let import = |descriptor: &OwnedFd| {
             PhysicalMemory::import(gpu.context(entered), descriptor.as_fd(), size).map(Arc::new)
         };
-        let chunks = self.descriptors.iter().map(import).collect::<Result<Vec<_>, _>>();
+        let chunks = self.descriptors[..count].iter().map(import).collect::<Result<Vec<_>, _>>();
         let chunks = chunks
             .map_err(|error| refused_as("the export's descriptor is not GPU memory", error))?;
         let run = addresses
             .map(addresses.start(), chunks.into_iter().map(Ok), &[(gpu.location(), access)])
             .map_err(misstated)?;
         let allocation =
-            Allocation::of_mappings(stream, run, bytes, gpu.ledger().enter(HOLDER, total))
-                .listed_as(HOLDER);
+            Allocation::of_mappings(stream, run, bytes, gpu.ledger().enter(holder, total))
+                .listed_as(holder);
         if access == Access::Read {
             allocation.resource().make_read_only();
         }

@@ -1,4 +1,4 @@
-//! Sharing pools, buffers and events with other processes on one Linux machine.
+//! Sharing weights, pools, buffers and events with other processes on one Linux machine.
 //!
 //! Each `export` method gives an [`Export`], which is sent over a Unix socket and imported there.
 //!
@@ -152,7 +152,8 @@ impl Export {
             )));
         }
         // The driver supports that for physical memory alone.
-        if kind != ExportKind::VirtualBuffer && header.process == token(()) {
+        let is_physical = matches!(kind, ExportKind::VirtualBuffer | ExportKind::Weights);
+        if !is_physical && header.process == token(()) {
             let problem = format!("{kind} cannot be imported by the process that exported it");
             return Err(Error::invalid(problem));
         }

@@ -70,4 +70,4 @@ impl From<Blocked> for Error {
 }
 
 const ASLEEP: Blocked =
-    Blocked(ErrorKind::Asleep, "the memory's arena or pool is asleep; wake it first");
+    Blocked(ErrorKind::Asleep, "the memory is asleep; wake its arena, pool or weights first");

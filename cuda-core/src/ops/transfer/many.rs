@@ -101,7 +101,7 @@ impl Stream {
     }
 
     /// Each source is as long as its target.
-    fn upload_all<'s, 't: 's, T: Pod>(
+    pub(crate) fn upload_all<'s, 't: 's, T: Pod>(
         &self,
         threads: Threads<'_>,
         pairs: impl Iterator<Item = (Source<'s>, &'s ViewMut<'t, T>)> + Clone,
@@ -141,12 +141,12 @@ impl Stream {
 }
 
 #[cfg(unix)]
-fn read_at(file: &File, offset: u64, into: &mut [u8]) -> io::Result<()> {
+pub(crate) fn read_at(file: &File, offset: u64, into: &mut [u8]) -> io::Result<()> {
     std::os::unix::fs::FileExt::read_exact_at(file, into, offset)
 }
 
 #[cfg(windows)]
-fn read_at(file: &File, mut offset: u64, mut into: &mut [u8]) -> io::Result<()> {
+pub(crate) fn read_at(file: &File, mut offset: u64, mut into: &mut [u8]) -> io::Result<()> {
     while !into.is_empty() {
         match std::os::windows::fs::FileExt::seek_read(file, into, offset)? {
             0 => return Err(io::ErrorKind::UnexpectedEof.into()),

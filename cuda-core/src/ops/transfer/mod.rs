@@ -9,7 +9,7 @@ mod slices;
 mod threads;
 
 #[cfg(feature = "safetensors")]
-pub(crate) use many::FileRead;
+pub(crate) use many::read_at;
 pub use pitched::Rows;
 pub use threads::CopyThreads;
 

@@ -6,9 +6,9 @@ use cuda_driver::DevicePtr;
 
 use super::abi::{self, Description};
 use super::element::data_type_of;
-use super::{Element, ManagedTensor, Tensor};
+use super::{DataType, Element, Layout, ManagedTensor, Tensor};
 use crate::base::{Error, ErrorKind, MemoryKind, Result};
-use crate::memory::{Allocation, Use};
+use crate::memory::{Allocation, Frozen, Use, View};
 use crate::runtime::Stream;
 
 /// A claim on a tensor that a consumer is using. If this is dropped, the consumer's deleter frees
@@ -62,42 +62,90 @@ impl<T: Element> Tensor<T> {
     /// # Safety
     /// `consumer` may use the buffer as `flags` allow, for as long as the result exists.
     unsafe fn describe(self: &Arc<Self>, consumer: &Stream, flags: u64) -> Result<ManagedTensor> {
-        let buffer = &self.buffer;
-        let layout = &self.layout;
-        let kind = self.buffer.kind();
         // The buffer may have been replaced through `buffer_mut`.
-        layout.check_fits(buffer.len())?;
-        let Some(&(device_type, _)) = abi::DEVICE_TYPES.iter().find(|(_, known)| *known == kind)
-        else {
-            let reason = format!("DLPack has no device type for {kind:?} memory");
-            return Err(Error::of(ErrorKind::NotSupported, reason));
-        };
-        let memory = buffer.view().allocation();
-        let start = memory.host_address();
-        let device = memory.origin().device().id();
-        let shape = Vec::from_iter(layout.shape().iter().map(|&extent| extent as i64));
-        let strides = Vec::from_iter(layout.strides().iter().map(|&stride| stride as i64));
-        // Some consumers ignore `byte_offset`, so the pointer itself is moved.
-        let first = layout
-            .reach()
-            .map_or(DevicePtr::NULL, |_| start.byte_add(layout.offset() * size_of::<T>()));
-        let description = Description {
-            data: first.as_host(),
-            device_type,
-            device_id: if kind == MemoryKind::Device { device.ordinal() as i32 } else { 0 },
-            rank: shape.len() as i32,
-            data_type: data_type_of::<T>()?,
-            shape: shape.as_ptr(),
-            strides: strides.as_ptr(),
-            byte_offset: 0,
-        };
-        // The consumer goes on using the stream, so that is kept too.
-        let kept = (shape, strides, self.clone(), consumer.clone());
-        // SAFETY: the description points into what is kept, and the caller vouches for the stream.
-        let mut managed = unsafe { ManagedTensor::pack(description, flags, kept, consumer) };
-        managed.gate = memory.resource().gate();
-        Ok(managed)
+        self.layout.check_fits(self.buffer.len())?;
+        let elements = (self.buffer.view(), data_type_of::<T>()?);
+        // SAFETY: the tensor keeps its buffer, and the caller vouches for the stream.
+        unsafe { describe(elements, &self.layout, self.clone(), consumer, flags) }
     }
+}
+
+impl<T: Element> Frozen<T> {
+    /// Hands the tensor that `layout` picks out to a consumer that will read it on `consumer`, with
+    /// DLPack's read-only flag. It stays readable here, and may go to any number of consumers.
+    ///
+    /// The memory lasts until the consumer has called the deleter, and `consumer` has finished what it
+    /// has been given by then.
+    ///
+    /// # Errors
+    /// The layout reaches outside the buffer, the memory is asleep, or the stream is capturing.
+    pub fn export_dlpack(&self, layout: &Layout, consumer: &Stream) -> Result<ManagedTensor> {
+        self.export_as(data_type_of::<T>()?, layout, consumer)
+    }
+
+    /// The layout counts elements of `data_type`, whose size is whole bytes.
+    pub(crate) fn export_as(
+        &self,
+        data_type: DataType,
+        layout: &Layout,
+        consumer: &Stream,
+    ) -> Result<ManagedTensor> {
+        layout.check_fits(self.view().byte_len() / size_of_element(data_type))?;
+        consumer.queue().check_runs()?;
+        prepare_for_host(self.view().allocation(), Use::Read)?;
+        consumer.acquire(self)?;
+        // SAFETY: the read is declared, nobody can write, and the clone keeps the memory.
+        unsafe {
+            describe((self.view(), data_type), layout, self.clone(), consumer, abi::READ_ONLY)
+        }
+    }
+}
+
+fn size_of_element(data_type: DataType) -> usize {
+    usize::from(data_type.bits) * usize::from(data_type.lanes) / 8
+}
+
+/// # Safety
+/// The layout fits in the elements, which `owner` keeps. `consumer` may use them as `flags` allow, for
+/// as long as the result exists.
+unsafe fn describe<T: Element>(
+    (elements, data_type): (View<'_, T>, DataType),
+    layout: &Layout,
+    owner: impl Send + 'static,
+    consumer: &Stream,
+    flags: u64,
+) -> Result<ManagedTensor> {
+    let kind = elements.kind();
+    let Some(&(device_type, _)) = abi::DEVICE_TYPES.iter().find(|(_, known)| *known == kind) else {
+        let reason = format!("DLPack has no device type for {kind:?} memory");
+        return Err(Error::of(ErrorKind::NotSupported, reason));
+    };
+    let memory = elements.allocation();
+    let skipped = (elements.start().as_raw() - memory.start().as_raw()) as usize;
+    let start = memory.host_address().byte_add(skipped);
+    let device = memory.origin().device().id();
+    let shape = Vec::from_iter(layout.shape().iter().map(|&extent| extent as i64));
+    let strides = Vec::from_iter(layout.strides().iter().map(|&stride| stride as i64));
+    // Some consumers ignore `byte_offset`, so the pointer itself is moved.
+    let first = layout
+        .reach()
+        .map_or(DevicePtr::NULL, |_| start.byte_add(layout.offset() * size_of_element(data_type)));
+    let description = Description {
+        data: first.as_host(),
+        device_type,
+        device_id: if kind == MemoryKind::Device { device.ordinal() as i32 } else { 0 },
+        rank: shape.len() as i32,
+        data_type,
+        shape: shape.as_ptr(),
+        strides: strides.as_ptr(),
+        byte_offset: 0,
+    };
+    // The consumer goes on using the stream, so that is kept too.
+    let kept = (shape, strides, owner, consumer.clone());
+    // SAFETY: the description points into what is kept, and the caller vouches for the stream.
+    let mut managed = unsafe { ManagedTensor::pack(description, flags, kept, consumer) };
+    managed.gate = memory.resource().gate();
+    Ok(managed)
 }
 
 /// A consumer may use pinned or managed memory on the host, knowing none of its state.

@@ -1,5 +1,9 @@
 // PyTorch's caching allocator, without Python in the way.
 #include <c10/cuda/CUDACachingAllocator.h>
+#if __has_include(<c10/cuda/PeerToPeerAccess.h>)
+#include <c10/cuda/PeerToPeerAccess.h>
+#define HAS_PEER_ACCESS_CACHE
+#endif
 
 #include "serve.hpp"
 
@@ -24,5 +28,9 @@ struct Caching {
 int main() {
     c10::cuda::_internal::setHasPrimaryContext([](c10::DeviceIndex) { return true; });
     cache::init(1);
+#ifdef HAS_PEER_ACCESS_CACHE
+    // Expandable segments read it, and libtorch_cuda normally fills it.
+    c10::cuda::detail::init_p2p_access_cache(1);
+#endif
     return peer::Server<Caching>().run();
 }

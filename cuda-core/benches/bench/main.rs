@@ -31,7 +31,7 @@ struct Options {
     /// Print one JSON object a line, and the tables on stderr.
     #[arg(long)]
     json: bool,
-    /// Leave out PyTorch and RMM, whose harnesses take a while to compile.
+    /// Leave out PyTorch, RMM and the Python peers, which take a while to start.
     #[arg(long)]
     no_peers: bool,
     /// Run only the cases that measure the arena.
@@ -42,6 +42,12 @@ struct Options {
     traces: Vec<PathBuf>,
     /// Run only the cases whose names contain one of these, such as `launch` or `replay_warm`.
     filters: Vec<String>,
+    /// Print the seconds that this process's first load takes, for the one that started it.
+    #[arg(long, hide = true)]
+    first_load: Option<PathBuf>,
+    /// The same for attaching to the weights that come on standard input.
+    #[arg(long, hide = true)]
+    attach: bool,
     /// `cargo bench` passes this.
     #[arg(long, hide = true)]
     bench: bool,
@@ -104,10 +110,15 @@ fn main() -> ExitCode {
 fn run(options: Options) -> Result<()> {
     let driver = TestDriver::from_env()?;
     let device = driver.open(0)?;
+    let stream = device.new_stream()?;
+    if let Some(taken) = cases::load::sample(&options, &stream) {
+        println!("{}", taken?.as_secs_f64());
+        return Ok(());
+    }
     let format = if options.json { Format::Json } else { Format::Text };
     let mut bench = Bench {
         report: Report::begin(format, &driver)?,
-        stream: device.new_stream()?,
+        stream,
         cudarc: None,
         device: device.clone(),
         options,

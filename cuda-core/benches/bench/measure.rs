@@ -56,7 +56,7 @@ pub(crate) enum Unit {
 }
 
 impl Unit {
-    fn name(self) -> &'static str {
+    pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Nanoseconds => "ns",
             Self::PairsPerSecond { .. } => "pairs/s",
@@ -65,7 +65,7 @@ impl Unit {
     }
 
     /// The figure for an operation that took this long.
-    fn of(self, seconds: f64) -> f64 {
+    pub(crate) fn of(self, seconds: f64) -> f64 {
         match self {
             Self::Nanoseconds => seconds * 1e9,
             Self::PairsPerSecond { threads } => threads as f64 / seconds,

@@ -4,6 +4,8 @@ use crate::report::Row;
 use crate::workloads::{Origin, Workload};
 
 const PEERS: &[&str] = &["cudarc", "torch", "torch-expandable", "rmm-pool", "rmm-arena"];
+pub(crate) const LOADERS: &[&str] =
+    &["instanttensor", "fastsafetensors", "safetensors", "get_slice"];
 
 pub(crate) struct Outcome {
     pub(crate) name: String,
@@ -211,18 +213,35 @@ impl<'a> Judge<'a> {
             }
         }
         let rates = [
-            ("sleep/8GiB", "PyTorch's first copy", ("sleep/8GiB", "torch"), 5.0),
+            ("sleep/8GiB", "torch_memory_saver's", ("sleep/8GiB", "torch_memory_saver"), 5.0),
             ("wake/8GiB", "our pageable upload", ("upload/1GiB", "ferrule"), 0.8),
             ("sleep_kept/8GiB", "the link's", ("link/down", "driver"), 0.85),
             ("wake_kept/8GiB", "the link's", ("link/up", "driver"), 0.85),
             ("sleep_frozen/8GiB", "copying", ("sleep_kept/8GiB", "ferrule"), 20.0),
-            ("load/1MiB", "Python's", ("load/1MiB", "torch"), 5.0),
-            ("load/32MiB", "Python's", ("load/32MiB", "torch"), 5.0),
+            ("load_first/32MiB", "the link's", ("link/up", "driver"), 0.8),
+            ("load/32MiB", "the link's", ("link/up", "driver"), 0.9),
         ];
         for (case, rival, (other, subject), least) in rates {
             let (ours, theirs) = (self.value(case, "ferrule"), self.value(other, subject));
             self.ratio(case, &format!("rate over {rival}"), ours, theirs, Goal::AtLeast(least));
         }
+    }
+
+    fn loading(&mut self) {
+        let over_a_load =
+            [("load_rows/32MiB", 6.0), ("load_columns/32MiB", 3.0), ("wake_file/32MiB", 1.0)];
+        for (case, least) in over_a_load {
+            let goal = Goal::AtLeast(least);
+            self.against_case(case, "speed-up over a whole load", "ferrule", "load/32MiB", goal);
+        }
+        for case in ["load_rows/32MiB", "load_columns/32MiB"] {
+            let ours = self.value(case, "ferrule");
+            let best = self.values(case, LOADERS).reduce(f64::max);
+            self.ratio(case, "speed-up over the best peer", ours, best, Goal::AtLeast(2.0));
+        }
+        let case = "attach/16GiB";
+        let ratio = self.by_round((case, "ferrule"), (case, "loading"));
+        self.ratio(case, "speed-up over loading", ratio, Some(1.0), Goal::AtLeast(10.0));
     }
 
     fn serving(&mut self) {
@@ -250,6 +269,7 @@ pub(crate) fn judge(rows: &[Row], workloads: &[Workload]) -> Vec<Outcome> {
     workloads.iter().for_each(|workload| judge.replays(workload));
     judge.the_rest();
     judge.transfers();
+    judge.loading();
     judge.serving();
     judge.outcomes
 }

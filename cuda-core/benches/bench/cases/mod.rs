@@ -8,7 +8,7 @@ mod growth;
 mod handles;
 mod launch;
 mod live_blocks;
-mod load;
+pub(crate) mod load;
 mod python_peer;
 mod serve;
 mod sleep;

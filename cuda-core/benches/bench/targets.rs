@@ -244,6 +244,20 @@ impl<'a> Judge<'a> {
         self.ratio(case, "speed-up over loading", ratio, Some(1.0), Goal::AtLeast(10.0));
     }
 
+    fn pinning(&mut self) {
+        let figures = [
+            ("pin/4GiB", "rate", " GB/s", Goal::AtLeast(25.0)),
+            ("pin_pieces/4GiB", "rate", " GB/s", Goal::AtLeast(20.0)),
+            ("sleep_kept_first/8GiB", "rate", " GB/s", Goal::AtLeast(15.0)),
+            ("download_behind_bulk/64B", "time", " ns", Goal::AtMost(500_000.0)),
+        ];
+        for (case, what, unit, goal) in figures {
+            if self.ran(case) {
+                self.figure(format!("{case}: {what}"), self.value(case, "ferrule"), unit, goal);
+            }
+        }
+    }
+
     fn serving(&mut self) {
         for (prefix, most) in [("serve_step/", 1.02), ("serve_step_host/", 1.25)] {
             for case in self.cases(prefix) {
@@ -270,6 +284,7 @@ pub(crate) fn judge(rows: &[Row], workloads: &[Workload]) -> Vec<Outcome> {
     judge.the_rest();
     judge.transfers();
     judge.loading();
+    judge.pinning();
     judge.serving();
     judge.outcomes
 }

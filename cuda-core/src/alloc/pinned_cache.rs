@@ -15,10 +15,13 @@ use crate::runtime::{Device, Stream};
 /// A new buffer is idle, so the host may fill it at once, whatever its stream has queued. A dropped
 /// one is reused only after the work that uses it has finished. A hit makes no driver call.
 ///
+/// It grows by slabs that several threads pin. A buffer of 64 KiB or more, or of a multiple of 4 KiB,
+/// starts on a page, as direct I/O needs.
+///
 /// At the cap, an allocation blocks until enough dropped buffers have become free, on whichever
-/// streams. If the cached pieces
-/// are then all too small, it trims the cache and pins a larger one. The driver waits for the whole
-/// device whenever memory is unpinned: in a trim, and when the cache and its buffers are gone.
+/// streams. If the cached pieces are then all too small, it trims the cache and pins them again as
+/// one. The driver waits for the whole device whenever memory is unpinned: in a trim, and when the
+/// cache and its buffers are gone.
 ///
 /// ```
 /// use cuda_core::{MIB, MemoryResource, PinnedCache};
@@ -52,6 +55,16 @@ impl PinnedCache {
         }
     }
 
+    /// Pins memory now, until at least `bytes` are cached, so that later buffers need not wait for
+    /// that. What it adds is one slab, which buffers of any sizes share.
+    ///
+    /// # Errors
+    /// [`ErrorKind::OutOfMemory`](crate::ErrorKind::OutOfMemory) if the cap or the host has no room.
+    /// Nothing is pinned then.
+    pub fn prefill(&self, bytes: usize) -> Result<()> {
+        self.slabs.prefill(bytes)
+    }
+
     /// Drops this handle. If it is the last owner, returns the error that dropping sends to the
     /// hook.
     pub fn close(self) -> Result<()> {
@@ -75,7 +88,7 @@ impl MemoryResource for PinnedCache {
         MemoryKind::Pinned
     }
 
-    /// Each buffer counts as a multiple of 256 bytes.
+    /// Each buffer counts as a multiple of 256 bytes, or from 64 KiB as a multiple of 4 KiB.
     fn usage(&self) -> Result<Usage> {
         self.slabs.usage()
     }

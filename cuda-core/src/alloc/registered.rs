@@ -69,7 +69,8 @@ impl Stream {
     ///
     /// # Errors
     /// The driver refuses memory that is already pinned, and may refuse memory that shares a page
-    /// with some. The storage comes back with the error.
+    /// with some. [`ErrorKind::OutOfMemory`] if the host has no room for its untouched pages. The
+    /// storage comes back with the error.
     pub fn register<T, S>(&self, storage: S) -> Result<Registered<T, S>, Rejected<S>>
     where
         T: Pod,
@@ -154,11 +155,39 @@ impl Stream {
         let register = |context: &_| unsafe {
             HostRegistration::register(context, host.as_host(), bytes, flags)
         };
-        let registration = gpu
-            .call(entered, register)
-            .map_err(|error| gpu.explain_on_host(entered, error, shortage))?;
+        let registration = match absent_bytes(host, bytes) {
+            0 => gpu.call(entered, register),
+            absent => gpu.pin(entered, absent, register),
+        };
+        let registration =
+            registration.map_err(|error| gpu.explain_on_host(entered, error, shortage))?;
         Ok((stream, Some(registration), gpu.context(entered).device_address_of(host)?))
     }
+}
+
+/// How much of a range is not in memory yet. Locking it brings that in.
+#[cfg(target_os = "linux")]
+fn absent_bytes(start: DevicePtr, bytes: usize) -> usize {
+    const PAGES_AT_ONCE: usize = 4096;
+    // SAFETY: it only reads a setting.
+    let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+    let end = start.as_raw() as usize + bytes;
+    let mut absent = 0;
+    for first in (start.as_raw() as usize / page * page..end).step_by(PAGES_AT_ONCE * page) {
+        let mut states = [1u8; PAGES_AT_ONCE];
+        let length = (end - first).min(PAGES_AT_ONCE * page);
+        let first = DevicePtr::from_raw(first as u64).as_host();
+        // SAFETY: `states` has a byte for each page. If the call fails, they count as present.
+        unsafe { libc::mincore(first, length, states.as_mut_ptr()) };
+        absent += states.iter().filter(|&&state| state & 1 == 0).count() * page;
+    }
+    absent
+}
+
+/// Other systems do not say how much the host has left.
+#[cfg(not(target_os = "linux"))]
+fn absent_bytes(_: DevicePtr, _: usize) -> usize {
+    0
 }
 
 impl<T: Pod, S> Registered<T, S> {

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use cuda_driver::Mapping;
 
-use super::Region;
 use super::state::{ArenaInner, ArenaState, Mode};
+use super::{HeapSlot, Region};
 use crate::base::{Error, ErrorKind, Result};
 use crate::context::Entered;
 use crate::fit::{Span, length};
@@ -48,11 +48,18 @@ impl ArenaState {
         runs
     }
 
-    /// What the chunks hold apart from idle memory, in address order.
-    fn spans_in_use(&self) -> Vec<Span> {
+    /// What the chunks hold apart from free memory, in address order.
+    fn spans_in_use(&self, slot: HeapSlot) -> Vec<Span> {
         let mut in_use = Vec::new();
-        for space in &self.spaces {
+        for region in Region::ALL {
+            let space = &self.spaces[region as usize];
             let mut idle = Vec::from_iter(space.idle.gaps(0).map(|gap| gap.span));
+            for heaps in self.borrowers.iter() {
+                let finished = heaps.timeline().finished();
+                heaps.with(slot, |heap| {
+                    idle.extend(heap.fit(region, finished).gaps(0).map(|gap| gap.span));
+                });
+            }
             idle.sort_unstable_by_key(|span| span.start);
             for (chunk, _) in space.chunks.iter() {
                 let touching = &idle[idle.partition_point(|span| span.end <= chunk.start)..];
@@ -70,8 +77,8 @@ impl ArenaState {
     }
 }
 
-/// A hole between live blocks is skipped from this size on. A smaller one costs less to copy.
-const WORTH_SKIPPING: u64 = 256 << 10;
+/// A smaller hole between live blocks stays with its stream.
+const WORTH_WITHDRAWING: u64 = 256 << 10;
 
 impl ArenaInner {
     pub(super) fn sleep(&self, keep: Keep<'_>) -> Result<()> {
@@ -94,7 +101,7 @@ impl ArenaInner {
         if self.mode == Mode::GraphPool && self.lock().graphs > 0 {
             return Ok(());
         }
-        self.lock().withdraw_all(self.slot, WORTH_SKIPPING, None);
+        self.lock().withdraw_all(self.slot, WORTH_WITHDRAWING, None);
         self.poll_parked(entered)?;
         self.release(entered, |_, idle| idle).map(drop)
     }
@@ -154,7 +161,7 @@ impl SleepingMemory for ArenaInner {
         }
         let _mappings = self.mappings.shared();
         let mut state = self.lock();
-        let in_use = state.spans_in_use();
+        let in_use = state.spans_in_use(self.slot);
         let mappings = state.take_mappings();
         drop(state);
         let saved =

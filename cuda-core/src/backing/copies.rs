@@ -8,7 +8,7 @@ use cuda_driver::DevicePtr;
 
 use super::host_copy::Stores;
 use super::{Lead, Lease, Staging, Threads, with_room_for};
-use crate::base::{KIB, Mutex, Rank, Result};
+use crate::base::{KIB, MIB, Mutex, Rank, Result};
 use crate::context::{Entered, Queue};
 
 /// The driver takes a copy of this much pageable memory at once, and faster than a chunk can.
@@ -16,8 +16,14 @@ const SMALL: usize = 16 * KIB;
 /// Room for more than this on the stack costs a probe of each page, which is cold after a wait.
 const TINY: usize = KIB;
 
+/// The most of a download that is queued before any is unloaded. A larger one holds as much in chunks.
+const QUEUED_AT_ONCE: usize = 32 * MIB;
+
 /// Fills the slice with the bytes that start at an offset.
 pub(crate) type Read<'a> = &'a (dyn Fn(usize, &mut [u8]) -> Result<()> + Sync);
+
+/// Takes the bytes that start at an offset.
+pub(crate) type Write<'a> = &'a (dyn Fn(usize, &[u8]) -> Result<()> + Sync);
 
 #[derive(Clone, Copy)]
 pub(crate) enum Source<'a> {
@@ -32,9 +38,14 @@ pub(crate) struct Upload<'a> {
     pub(crate) to: DevicePtr,
 }
 
+pub(crate) enum Target<'a> {
+    Slice(&'a mut [MaybeUninit<u8>]),
+    Writer { write: Write<'a>, offset: usize, bytes: usize },
+}
+
 pub(crate) struct Download<'a> {
     pub(crate) from: DevicePtr,
-    pub(crate) target: &'a mut [MaybeUninit<u8>],
+    pub(crate) target: Target<'a>,
 }
 
 /// The part of an upload that one chunk carries.
@@ -45,7 +56,7 @@ struct Piece<'a> {
 }
 
 /// A chunk that is on its way from the device, and where its bytes belong.
-type Arrival<'a> = (Lease, &'a mut [MaybeUninit<u8>]);
+type Arrival<'a> = (Lease, Target<'a>);
 
 impl Source<'_> {
     fn len(self) -> usize {
@@ -53,6 +64,34 @@ impl Source<'_> {
             Self::Slice(slice) => slice.len(),
             Self::Reader(_, bytes) => bytes,
         }
+    }
+}
+
+impl Target<'_> {
+    fn len(&self) -> usize {
+        match self {
+            Self::Slice(slice) => slice.len(),
+            Self::Writer { bytes, .. } => *bytes,
+        }
+    }
+}
+
+impl Download<'_> {
+    /// Takes up to `most` bytes off its front, unless none is left.
+    fn take_piece(&mut self, most: usize) -> Option<Self> {
+        let taken = Some(most.min(self.target.len())).filter(|&bytes| bytes > 0)?;
+        let target = match &mut self.target {
+            Target::Slice(slice) => Target::Slice(slice.split_off_mut(..taken)?),
+            Target::Writer { write, offset, bytes } => {
+                let front = Target::Writer { write: *write, offset: *offset, bytes: taken };
+                *offset += taken;
+                *bytes -= taken;
+                front
+            }
+        };
+        let from = self.from;
+        self.from = from.byte_add(taken);
+        Some(Self { from, target })
     }
 }
 
@@ -158,7 +197,7 @@ impl Staging {
     }
 
     /// Blocks until every target has been written. It drops `in_progress` once the copies are all
-    /// queued, which for a small download is before it waits.
+    /// queued, which for a download of up to 32 MiB may be before it waits.
     ///
     /// # Safety
     /// `queue` is not capturing, and may read each target's bytes at its source.
@@ -171,19 +210,34 @@ impl Staging {
         in_progress: impl Sized,
     ) -> Result<()> {
         let total = downloads.iter().map(|download| download.target.len()).sum();
-        let pace = threads.pace(total).for_download();
+        let pace = threads.pace(total).for_download(total);
         let stores = Stores::for_download(total);
-        let pieces = downloads.iter_mut().flat_map(|Download { from, target }| {
-            let starts = (0..).step_by(pace.piece).map(|offset| from.byte_add(offset));
-            starts.zip(target.chunks_mut(pace.piece))
-        });
+        // Each piece that is queued holds an event.
+        let is_queued_at_once =
+            pace.threads > 1 && total <= QUEUED_AT_ONCE && downloads.len() <= 64;
+        let pieces = downloads
+            .iter_mut()
+            .flat_map(|download| std::iter::from_fn(|| download.take_piece(pace.piece)));
         let unload = |arrival| unload(entered, arrival, stores);
-        let last = Mutex::new(Rank::Transfer, None);
-        let receive = |pieces: &mut dyn Iterator<Item = (DevicePtr, _)>| {
-            let mut previous = None;
-            for (from, piece) in pieces {
+        let context = queue.raw().context();
+        if is_queued_at_once {
+            // PCIe works while the threads start, and they do not contend to queue their copies.
+            let arrivals = context.with_current(|| {
                 // SAFETY: passed on to the caller.
-                if let Some(arrival) = unsafe { self.request(entered, queue, from, piece)? } {
+                let request = |piece| unsafe { self.request(entered, queue, piece) };
+                pieces.map(request).filter_map(Result::transpose).collect::<Result<Vec<_>>>()
+            })??;
+            drop(in_progress);
+            return pace.share_out(arrivals.into_iter(), |mut arrivals| {
+                context.with_current(|| Iterator::try_for_each(&mut arrivals, unload))?
+            });
+        }
+        let last = Mutex::new(Rank::Transfer, None);
+        let receive = |pieces: &mut dyn Iterator<Item = _>| {
+            let mut previous = None;
+            for piece in pieces {
+                // SAFETY: passed on to the caller.
+                if let Some(arrival) = unsafe { self.request(entered, queue, piece)? } {
                     // The GPU fills this chunk while the thread empties the one before.
                     previous.replace(arrival).map_or(Ok(()), unload)?;
                 }
@@ -193,13 +247,12 @@ impl Staging {
             }
             previous.map_or(Ok(()), unload)
         };
-        let context = queue.raw().context();
         pace.share_out(pieces, |pieces| context.with_current(|| receive(pieces))?)?;
         drop(in_progress);
         last.into_inner().map_or(Ok(()), unload)
     }
 
-    /// Queues the copy into a chunk. If there is none, it fills `piece` and returns `None`.
+    /// Queues the copy into a chunk. If there is none, it fills the target and returns `None`.
     ///
     /// # Safety
     /// As [`Staging::download`].
@@ -207,19 +260,30 @@ impl Staging {
         &self,
         entered: &Entered,
         queue: &Queue,
-        from: DevicePtr,
-        piece: &'a mut [MaybeUninit<u8>],
+        Download { from, target }: Download<'a>,
     ) -> Result<Option<Arrival<'a>>> {
-        let bytes = piece.len();
+        let bytes = target.len();
         let Some(mut chunk) = self.chunk(entered, queue, bytes, Lead::Shared)? else {
-            // SAFETY: the caller vouches for the source, and the slice outlives the wait.
-            unsafe { queue.raw().copy(from, DevicePtr::from_host(piece.as_mut_ptr()), bytes)? };
-            return finish_with_slice(entered, queue).map(|()| None);
+            let fill = |slice: *mut u8| {
+                // SAFETY: the caller vouches for the source, and each slice below outlives the wait.
+                unsafe { queue.raw().copy(from, DevicePtr::from_host(slice), bytes)? };
+                finish_with_slice(entered, queue)
+            };
+            match target {
+                Target::Slice(slice) => fill(slice.as_mut_ptr().cast())?,
+                Target::Writer { write, offset, .. } => {
+                    let mut received = with_room_for(bytes)?;
+                    received.resize(bytes, 0);
+                    fill(received.as_mut_ptr())?;
+                    write(offset, &received)?;
+                }
+            }
+            return Ok(None);
         };
         // SAFETY: the chunk is idle, ours and long enough, and is kept for the copy.
-        unsafe { queue.raw().copy(from, chunk.address(), bytes)? };
+        let queued = unsafe { queue.copy_in_turns(from, chunk.address(), bytes) };
         chunk.used_by(queue.timeline().ticket());
-        Ok(Some((chunk, piece)))
+        queued.map(|()| Some((chunk, target)))
     }
 }
 
@@ -241,10 +305,15 @@ unsafe fn through_stack<const ROOM: usize>(
     }
 }
 
-fn unload(entered: &Entered, (mut chunk, piece): Arrival<'_>, stores: Stores) -> Result<()> {
+fn unload(entered: &Entered, (mut chunk, target): Arrival<'_>, stores: Stores) -> Result<()> {
     chunk.wait(entered)?;
     // SAFETY: the chunk is ours, and the copy that filled it with this many bytes has finished.
-    unsafe { stores.copy(chunk.address().as_host(), piece) };
+    let staged: &[u8] = unsafe { slice::from_raw_parts(chunk.address().as_host(), target.len()) };
+    match target {
+        // SAFETY: the two are equally long, and the chunk is no part of the target.
+        Target::Slice(slice) => unsafe { stores.copy(staged.as_ptr(), slice) },
+        Target::Writer { write, offset, .. } => write(offset, staged)?,
+    }
     Ok(())
 }
 

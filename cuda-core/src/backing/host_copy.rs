@@ -24,7 +24,7 @@ impl Stores {
 
     /// The caller reads the target next, and is faster for as much as the cache can hold.
     pub(super) fn for_download(bytes: usize) -> Self {
-        if bytes < 32 * MIB { Self::Cached } else { Self::Streamed }
+        if bytes < 16 * MIB { Self::Cached } else { Self::Streamed }
     }
 
     /// # Safety
@@ -83,10 +83,12 @@ pub(crate) fn with_room_for<T>(len: usize) -> Result<Vec<T>> {
     Ok(vector)
 }
 
+#[cfg(target_os = "linux")]
+pub(super) const HUGE_PAGE: usize = 2 * MIB;
+
 /// A fault for every 4 KiB would cost several times the copy.
 #[cfg(target_os = "linux")]
-fn prefer_huge_pages<T>(memory: &mut [MaybeUninit<T>]) {
-    const HUGE_PAGE: usize = 2 * MIB;
+pub(super) fn prefer_huge_pages<T>(memory: &mut [MaybeUninit<T>]) {
     let start = memory.as_mut_ptr().cast::<u8>();
     let bytes = size_of_val(memory);
     let skipped = start.align_offset(HUGE_PAGE);

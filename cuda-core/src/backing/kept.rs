@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use cuda_driver::{DevicePtr, PinnedFlags, PinnedMemory};
+use cuda_driver::DevicePtr;
 
+use super::slab::SlabMemory;
 use super::{Lease, PinnedSlabs};
 use crate::base::Result;
-use crate::context::{DeferredDrop, Teardown};
+use crate::context::DeferredDrop;
 
 /// It is idle when it is made. The graph drops it after its last replay.
 #[derive(Debug)]
@@ -14,25 +15,17 @@ pub(crate) enum KeptBytes {
     /// Giving this back waits for nothing.
     Leased(Lease),
     /// For what the slabs have no room for. The driver waits for the device to free it.
-    Alone(DeferredDrop<PinnedMemory>),
+    Alone(DeferredDrop<SlabMemory>),
 }
-
-impl Teardown for PinnedMemory {}
 
 impl KeptBytes {
     /// At least `bytes`, which is not zero.
     pub(super) fn new(slabs: &Arc<PinnedSlabs>, bytes: usize) -> Result<Self> {
         let gpu = slabs.gpu();
-        let bytes = bytes.next_multiple_of(PinnedSlabs::GRAIN);
         let entered = &gpu.enter()?;
-        let lease = match slabs.reuse(entered, bytes)? {
-            None => slabs.grow(entered, bytes)?,
-            lease => lease,
-        };
-        let pin = |context: &_| PinnedMemory::allocate(context, bytes, PinnedFlags::empty());
-        Ok(match lease {
+        Ok(match slabs.obtain_chunk(entered, bytes)? {
             Some(lease) => Self::Leased(lease),
-            None => Self::Alone(gpu.deferred_drop(gpu.pin(entered, bytes, pin)?)),
+            None => Self::Alone(gpu.deferred_drop(SlabMemory::pin(gpu, entered, bytes)?)),
         })
     }
 

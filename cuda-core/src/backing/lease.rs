@@ -1,3 +1,5 @@
+//! Parts of pinned slabs, and what is tried to get one.
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -5,6 +7,7 @@ use cuda_driver::DevicePtr;
 
 use super::PinnedSlabs;
 use super::pinned::Obstacle;
+use super::slab_books::{GRAIN, Request};
 use crate::base::{ErrorKind, Result, Shortage};
 use crate::context::{Entered, Ticket, wait_briefly};
 
@@ -50,41 +53,119 @@ impl PinnedSlabs {
     /// too small. It may call the user's hook.
     #[inline]
     pub(crate) fn obtain(self: &Arc<Self>, bytes: usize) -> Result<Lease> {
-        let size = bytes.checked_next_multiple_of(Self::GRAIN).filter(|&size| size <= self.cap);
-        let lease = size.and_then(|size| self.take_idle(size));
-        lease.map_or_else(|| self.obtain_slowly(bytes, size), Ok)
+        let request = Request::buffer(bytes, self.cap);
+        if let Some(lease) = request.and_then(|request| self.take_idle(request)) {
+            return Ok(lease);
+        }
+        let entered = &self.gpu().enter()?;
+        let request = request.ok_or_else(|| self.gpu().over_cap(entered, self.shortage(bytes)))?;
+        self.obtain_slowly(entered, request)
     }
 
-    /// `size` is `None` if it is over the cap.
+    /// Like [`Self::obtain`], for contents that may be cut anywhere: it may give less than `most`. The
+    /// caller will ask for `to_come` in all, counting this, so no more than that is pinned.
+    pub(crate) fn obtain_part(
+        self: &Arc<Self>,
+        entered: &Entered,
+        most: usize,
+        to_come: usize,
+    ) -> Result<Lease> {
+        if to_come > self.cap {
+            return Err(self.gpu().over_cap(entered, self.shortage(to_come)));
+        }
+        self.obtain_slowly(entered, Request::Part { most: most.next_multiple_of(GRAIN), to_come })
+    }
+
+    /// At least `bytes`, if they are idle or the cap has room to pin them. It waits for no work.
+    pub(super) fn obtain_chunk(
+        self: &Arc<Self>,
+        entered: &Entered,
+        bytes: usize,
+    ) -> Result<Option<Lease>> {
+        let request = Request::Chunk(bytes.next_multiple_of(GRAIN));
+        match self.reuse(entered, request)? {
+            None => self.grow(entered, request, self.slab_for(request, 0)),
+            lease => Ok(lease),
+        }
+    }
+
     #[cold]
-    fn obtain_slowly(self: &Arc<Self>, requested: usize, size: Option<usize>) -> Result<Lease> {
+    fn obtain_slowly(self: &Arc<Self>, entered: &Entered, request: Request) -> Result<Lease> {
         let gpu = self.gpu();
-        let entered = &gpu.enter()?;
-        let bytes = size.ok_or_else(|| gpu.over_cap(entered, self.shortage(requested)))?;
+        let mut trimmed = 0;
         loop {
-            if let Some(lease) = self.reuse(entered, bytes)? {
+            if let Some(lease) = self.reuse(entered, request)? {
                 return Ok(lease);
             }
-            let refusal = match self.grow(entered, bytes) {
+            let refusal = match self.grow_ahead(entered, request, trimmed) {
                 Ok(Some(lease)) => return Ok(lease),
                 Ok(None) => None,
                 Err(error) if error.kind() == ErrorKind::OutOfMemory => Some(error),
                 Err(error) => return Err(error),
             };
-            match (self.obstacle(bytes), refusal) {
+            match (self.obstacle(request), refusal) {
                 _ if gpu.shared().finish_drops(entered) => {}
                 (Obstacle::Passing(work), _) => _ = wait_briefly(entered, &work)?,
                 (Obstacle::InFlight, _) => self.in_flight.wait_for_holders(Duration::MAX),
-                (Obstacle::IdleSlabs, _) => _ = self.trim(entered)?,
+                (Obstacle::IdleSlabs, _) => trimmed = self.trim(entered)?,
                 (Obstacle::System, None) => {}
                 _ if gpu.shared().await_drops(entered, Duration::MAX) => {}
                 (Obstacle::System, Some(error)) => {
-                    return Err(gpu.explain_on_host(entered, error, self.shortage(bytes)));
+                    let shortage = self.shortage(request.total());
+                    return Err(gpu.explain_on_host(entered, error, shortage));
                 }
                 (Obstacle::LiveBuffers, _) => {
-                    return Err(gpu.over_cap(entered, self.shortage(bytes)));
+                    return Err(gpu.over_cap(entered, self.shortage(request.total())));
                 }
             }
+        }
+    }
+
+    /// Memory from a new slab, which later requests may share.
+    fn grow_ahead(
+        self: &Arc<Self>,
+        entered: &Entered,
+        request: Request,
+        trimmed: usize,
+    ) -> Result<Option<Lease>> {
+        let turn = self.pinning_ahead.exclusive();
+        if let Some(lease) = self.take_idle(request) {
+            return Ok(Some(lease));
+        }
+        let mut size = self.slab_for(request, trimmed);
+        let _turn = (size > request.least()).then_some(turn);
+        loop {
+            match self.grow(entered, request, size) {
+                // The host may still have room for the request itself.
+                Err(error) if error.kind() == ErrorKind::OutOfMemory && size > request.total() => {
+                    size = (size / 2 / request.total()).max(1) * request.total();
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// Pins one slab, so that at least `bytes` are idle. It may call the user's hook.
+    pub(crate) fn prefill(&self, bytes: usize) -> Result<()> {
+        let gpu = self.gpu();
+        let entered = &gpu.enter()?;
+        self.usage()?;
+        let turn = self.pinning_ahead.exclusive();
+        let mut missing = 0;
+        let added = self.add_slab(entered, |books| {
+            missing = bytes.saturating_sub(books.usage().cached);
+            // A cap that is no multiple of the grain can still be asked for whole.
+            if missing <= books.cap.room() {
+                missing = missing.min(books.cap.room() / GRAIN * GRAIN).next_multiple_of(GRAIN);
+            }
+            missing
+        });
+        let has_grown = added.map(|slab| slab.is_some());
+        drop(turn);
+        match has_grown {
+            Ok(false) if missing > 0 => Err(gpu.over_cap(entered, self.shortage(missing))),
+            Ok(_) => Ok(()),
+            Err(error) => Err(gpu.explain_on_host(entered, error, self.shortage(missing))),
         }
     }
 

@@ -1,47 +1,39 @@
-//! Pinned slabs under a cap, and the books on their parts. Only idle memory is handed out.
+//! The store of pinned memory: slabs under a cap, of which only idle parts are handed out.
 
 use std::fmt;
 use std::sync::Arc;
 
-use cuda_driver::{PinnedFlags, PinnedMemory};
-use rustc_hash::FxHashMap;
-
 use super::Lease;
+use super::slab::SlabMemory;
+use super::slab_books::{GRAIN, Place, Request, SlabBooks};
 use crate::base::{
-    Cap, Epoch, FairRwLock, MIB, MemoryHolder, MemoryKind, Mutex, Rank, Result, Usage, close,
-    slow_path,
+    FairRwLock, Guard, MemoryHolder, MemoryKind, Mutex, Rank, Result, Usage, close, slow_path,
 };
 use crate::context::{
-    Cache, DeferredDrop, DeviceState, Drops, Entered, Pending, StreamId, Teardown, Ticket,
-    first_pending,
+    Cache, DeferredDrop, DeviceState, Drops, Entered, StreamId, Teardown, Ticket, first_pending,
 };
-use crate::fit::{ALIGNMENT, Fit, NodeId, Slab};
-
-/// Pinning costs about a millisecond however little is asked for, so small leases share a slab.
-pub(super) const SLAB: usize = 2 * MIB;
 
 pub(crate) struct PinnedSlabs {
-    books: DeferredDrop<Mutex<SlabBooks>>,
+    books: DeferredDrop<LockedBooks>,
     /// Shared by the threads that are pinning or releasing. It is taken and let go under that lock.
     pub(super) in_flight: FairRwLock,
+    /// Held while more is pinned than one request needs, so that others wait and share it.
+    pub(super) pinning_ahead: FairRwLock,
     pub(crate) name: &'static str,
     pub(crate) cap: usize,
     gpu: DeviceState,
 }
 
-struct SlabBooks {
-    /// A copy cannot span two of the driver's allocations, so slabs never merge.
-    fit: Fit,
-    slabs: Vec<(Slab, PinnedMemory)>,
-    /// By address.
-    leased: FxHashMap<u64, NodeId>,
-    pending: Pending<(StreamId, NodeId)>,
-    pending_bytes: FxHashMap<StreamId, usize>,
-    /// What is leased or pending.
-    taken: usize,
-    /// The slabs, with those that are being pinned or released outside the lock.
-    cap: Cap,
+struct LockedBooks {
+    books: Mutex<SlabBooks>,
     gpu: DeviceState,
+}
+
+impl LockedBooks {
+    #[inline]
+    fn lock(&self) -> Guard<'_, SlabBooks> {
+        self.books.lock()
+    }
 }
 
 /// What stands between a request and its memory.
@@ -57,50 +49,17 @@ pub(super) enum Obstacle {
     LiveBuffers,
 }
 
-impl SlabBooks {
-    fn free(fit: &mut Fit, node: NodeId) -> usize {
-        let (_, bytes) = fit.extent(node);
-        fit.free(node, Epoch::START, Epoch::START);
-        bytes as usize
-    }
-
-    fn take_finished(&mut self) {
-        self.pending.take_finished(|(stream, node)| {
-            let bytes = Self::free(&mut self.fit, node);
-            self.taken -= bytes;
-            self.pending_bytes.entry(stream).and_modify(|pending| *pending -= bytes);
-        });
-        self.pending_bytes.retain(|_, bytes| *bytes > 0);
-    }
-
-    fn take_idle_slabs(&mut self) -> Vec<PinnedMemory> {
-        let idle =
-            Vec::from_iter(self.slabs.extract_if(.., |(slab, _)| self.fit.is_slab_free(*slab)));
-        for &(slab, _) in &idle {
-            self.fit.remove_slab(slab);
-        }
-        idle.into_iter().map(|(_, memory)| memory).collect()
-    }
-}
-
 impl PinnedSlabs {
-    /// Every lease is a multiple of this, and aligned to it.
-    pub(crate) const GRAIN: usize = ALIGNMENT as usize;
-
     pub(crate) fn new(gpu: &DeviceState, name: &'static str, cap: usize) -> Arc<Self> {
-        let books = SlabBooks {
-            fit: Fit::default(),
-            slabs: Vec::new(),
-            leased: FxHashMap::default(),
-            pending: Pending::default(),
-            pending_bytes: FxHashMap::default(),
-            taken: 0,
-            cap: Cap::new(Some(cap)),
+        let books = Mutex::new(Rank::PinnedSlabs, SlabBooks::new(cap));
+        let slabs = Arc::new(Self {
+            books: gpu.deferred_drop(LockedBooks { books, gpu: gpu.clone() }),
+            in_flight: FairRwLock::default(),
+            pinning_ahead: FairRwLock::default(),
+            name,
+            cap,
             gpu: gpu.clone(),
-        };
-        let books = gpu.deferred_drop(Mutex::new(Rank::PinnedSlabs, books));
-        let slabs =
-            Arc::new(Self { books, in_flight: FairRwLock::default(), name, cap, gpu: gpu.clone() });
+        });
         gpu.add_cache(&slabs, None);
         slabs
     }
@@ -109,32 +68,31 @@ impl PinnedSlabs {
         &self.gpu
     }
 
-    fn lease(self: &Arc<Self>, books: &mut SlabBooks, bytes: usize) -> Option<Lease> {
-        let gap = books.fit.best_gap(bytes as u64)?;
-        let placed = books.fit.allocate_in(&gap, bytes as u64);
-        books.leased.insert(placed.address, placed.node);
-        books.taken += bytes;
-        Some(Lease::new(self.clone(), placed.address, bytes))
+    #[inline]
+    fn lease(self: &Arc<Self>, books: &mut SlabBooks, place: Place) -> Lease {
+        let (address, bytes) = books.lease(place);
+        Lease::new(self.clone(), address, bytes)
     }
 
-    /// Memory that is pinned already, and known to be idle. `bytes` is a multiple of [`Self::GRAIN`].
+    /// Memory that is pinned already, and known to be idle.
     #[inline]
-    pub(super) fn take_idle(self: &Arc<Self>, bytes: usize) -> Option<Lease> {
+    pub(super) fn take_idle(self: &Arc<Self>, request: Request) -> Option<Lease> {
         let mut books = self.books.lock();
-        self.lease(&mut books, bytes).or_else(|| {
+        let place = books.find(request).or_else(|| {
             books.take_finished();
-            self.lease(&mut books, bytes)
-        })
+            books.find(request)
+        })?;
+        Some(self.lease(&mut books, place))
     }
 
     /// Like [`Self::take_idle`], and asks the streams what they have finished.
-    pub(crate) fn reuse(
+    pub(super) fn reuse(
         self: &Arc<Self>,
         entered: &Entered,
-        bytes: usize,
+        request: Request,
     ) -> Result<Option<Lease>> {
         loop {
-            let lease = self.take_idle(bytes);
+            let lease = self.take_idle(request);
             if lease.is_some() || !self.poll_once(entered)? {
                 return Ok(lease);
             }
@@ -154,26 +112,50 @@ impl PinnedSlabs {
         Ok(any_has_finished)
     }
 
-    /// Memory from a new slab, if the cap has room for one.
-    pub(crate) fn grow(self: &Arc<Self>, entered: &Entered, bytes: usize) -> Result<Option<Lease>> {
-        let _span = slow_path!("grow", holder = self.name, bytes = bytes);
+    /// See [`SlabBooks::slab_for`].
+    pub(super) fn slab_for(&self, request: Request, trimmed: usize) -> usize {
+        self.books.lock().slab_for(request, trimmed)
+    }
+
+    /// Memory from a new slab of `wanted` bytes, or of as many as the cap has room for, unless those
+    /// are too few for the request.
+    pub(super) fn grow(
+        self: &Arc<Self>,
+        entered: &Entered,
+        request: Request,
+        wanted: usize,
+    ) -> Result<Option<Lease>> {
+        let size =
+            |books: &SlabBooks| wanted.min(books.cap.room() / GRAIN * GRAIN).max(request.least());
+        Ok(self.add_slab(entered, size)?.map(|(mut books, address)| {
+            let place = books.start_of_new_slab(address, request);
+            self.lease(&mut books, place)
+        }))
+    }
+
+    /// Pins a slab of the size that `choose` gives, unless that is zero or the cap has no room for it.
+    /// Returns its address, with the books still locked.
+    pub(super) fn add_slab(
+        &self,
+        entered: &Entered,
+        choose: impl FnOnce(&SlabBooks) -> usize,
+    ) -> Result<Option<(Guard<'_, SlabBooks>, u64)>> {
         let mut books = self.books.lock();
-        let room = books.cap.room() / Self::GRAIN * Self::GRAIN;
-        let size = bytes.checked_next_multiple_of(SLAB).unwrap_or(bytes).min(room).max(bytes);
-        if !books.cap.charge(size) {
+        let size = choose(&books);
+        if size == 0 || !books.cap.charge(size) {
             return Ok(None);
         }
         let in_flight = self.in_flight.shared();
         drop(books);
-        let pin = |context: &_| PinnedMemory::allocate(context, size, PinnedFlags::PORTABLE);
-        let memory = self.gpu.pin(entered, size, pin);
+        let memory = {
+            let _span = slow_path!("grow", holder = self.name, bytes = size);
+            SlabMemory::pin(&self.gpu, entered, size)
+        };
         let mut books = self.books.lock();
         drop(in_flight);
-        let memory = memory.inspect_err(|_| books.cap.refund(size))?;
-        let start = memory.address().as_raw();
-        let slab = books.fit.add_slab(start..start + size as u64);
-        books.slabs.push((slab, memory));
-        Ok(self.lease(&mut books, bytes))
+        let address = memory.map(|memory| books.add_slab(memory, size));
+        let address = address.inspect_err(|_| books.cap.refund(size))?;
+        Ok(Some((books, address)))
     }
 
     /// How much waits for a stream's work, and the oldest of that.
@@ -183,21 +165,20 @@ impl PinnedSlabs {
         if oldest.is_known_finished() {
             books.take_finished();
         }
-        Some((*books.pending_bytes.get(&stream)?, books.pending.oldest_on(stream)?))
+        Some((books.pending_bytes_on(stream)?, books.pending.oldest_on(stream)?))
     }
 
     /// Judged at one instant, so that a race between threads never looks like a shortage.
-    pub(super) fn obstacle(&self, bytes: usize) -> Obstacle {
+    pub(super) fn obstacle(&self, request: Request) -> Obstacle {
         let books = self.books.lock();
-        let idle = books.slabs.iter().filter(|&&(slab, _)| books.fit.is_slab_free(slab));
-        let idle = idle.map(|(_, memory)| memory.size()).sum::<usize>();
-        if books.fit.best_gap(bytes as u64).is_some() {
+        let idle = books.idle_slab_bytes();
+        if books.find(request).is_some() {
             Obstacle::Passing(Vec::new())
         } else if books.pending.streams() > 0 {
             Obstacle::Passing(books.pending.oldest())
         } else if self.in_flight.is_held_by_another_thread() {
             Obstacle::InFlight
-        } else if books.cap.room() + idle < bytes {
+        } else if books.cap.room() + idle < request.least() {
             Obstacle::LiveBuffers
         } else if idle > 0 {
             Obstacle::IdleSlabs
@@ -211,10 +192,9 @@ impl PinnedSlabs {
         let _span = slow_path!("trim", holder = self.name);
         while self.poll_once(entered)? {}
         let mut books = self.books.lock();
-        let idle = books.take_idle_slabs();
+        let (idle, bytes) = books.take_idle_slabs();
         let in_flight = self.in_flight.shared();
         drop(books);
-        let bytes = idle.iter().map(PinnedMemory::size).sum();
         let outcome = self.gpu.call(entered, |_| close(self.gpu.driver().clone(), idle));
         let mut books = self.books.lock();
         books.cap.refund(bytes);
@@ -237,17 +217,7 @@ impl PinnedSlabs {
     /// Takes back the lease at `address`, once `work` has finished.
     pub(super) fn end_lease(&self, address: u64, work: Option<Ticket>) {
         let work = work.filter(|work| !work.is_known_finished());
-        let mut books = self.books.lock();
-        let node = books.leased.remove(&address).expect("a lease ends once");
-        match work {
-            None => books.taken -= SlabBooks::free(&mut books.fit, node),
-            Some(work) => {
-                let stream = work.stream();
-                let (_, bytes) = books.fit.extent(node);
-                *books.pending_bytes.entry(stream).or_default() += bytes as usize;
-                books.pending.push(work, (stream, node));
-            }
-        }
+        self.books.lock().end_lease(address, work);
     }
 }
 
@@ -261,36 +231,26 @@ impl Cache for PinnedSlabs {
     }
 }
 
-impl SlabBooks {
-    fn usage(&self) -> Usage {
-        let awaiting_free = self.pending_bytes.values().sum();
-        let live = self.taken - awaiting_free;
-        let cached = self.fit.bytes() as usize - self.taken;
-        Usage { live, awaiting_free, cached, cap: self.cap.limit() }
-    }
-}
-
-impl Teardown for Mutex<SlabBooks> {
+impl Teardown for LockedBooks {
     fn pending_work(&self, entered: &Entered) -> Option<Ticket> {
         let tickets = self.lock().pending.newest();
         first_pending(entered, tickets)
     }
 }
 
-impl Drop for SlabBooks {
+impl Drop for LockedBooks {
     fn drop(&mut self) {
-        let outcome = self.gpu.enter().and_then(|entered| {
-            let mut outcome = Ok(());
-            for (work, (_, node)) in self.pending.take_all() {
-                outcome =
-                    outcome.and(work.wait(&entered).map(|()| _ = Self::free(&mut self.fit, node)));
+        let entered = self.gpu.enter();
+        let mut outcome = Ok(());
+        self.books.get_mut().release(|work| {
+            let waited = entered.as_ref().ok().map(|entered| work.wait(entered));
+            let has_finished = matches!(waited, Some(Ok(())));
+            if outcome.is_ok() {
+                outcome = waited.unwrap_or(Ok(()));
             }
-            outcome
+            has_finished
         });
-        self.gpu.report(outcome);
-        drop(self.take_idle_slabs());
-        // Work may still be using what is left.
-        self.slabs.drain(..).for_each(std::mem::forget);
+        self.gpu.report(entered.and(outcome));
     }
 }
 

@@ -10,6 +10,7 @@ use cuda_driver::StreamPriority;
 
 use super::frozen::FrozenSpans;
 use super::kept::KeptBytes;
+use super::slab_books::{GRAIN, Request};
 use super::{Lease, MappedRun, PinnedSlabs};
 use crate::base::{ErrorKind, MIB, Result};
 use crate::context::{DeviceState, Entered, Progress, Queue};
@@ -93,15 +94,12 @@ impl Staging {
         lead: Lead,
     ) -> Result<Option<Lease>> {
         let slabs = &self.chunks;
-        let bytes = bytes.next_multiple_of(PinnedSlabs::GRAIN);
+        let bytes = bytes.next_multiple_of(GRAIN);
         let most_pending = if lead == Lead::Urgent { CAP } else { CAP / 2 };
         loop {
             let pending = slabs.pending_on(queue.timeline().id());
             if pending.as_ref().is_none_or(|(pending, _)| pending + bytes <= most_pending) {
-                if let Some(chunk) = slabs.reuse(entered, bytes)? {
-                    return Ok(Some(chunk));
-                }
-                match slabs.grow(entered, bytes) {
+                match slabs.obtain_chunk(entered, bytes) {
                     Ok(None) => {}
                     Err(error) if error.kind() == ErrorKind::OutOfMemory => {}
                     outcome => return outcome,
@@ -109,7 +107,7 @@ impl Staging {
             }
             match pending {
                 Some((_, oldest)) => oldest.wait(entered)?,
-                None => return slabs.reuse(entered, bytes),
+                None => return slabs.reuse(entered, Request::Chunk(bytes)),
             }
         }
     }

@@ -1,6 +1,7 @@
 //! Sharing a transfer's host work among threads. One core copies far more slowly than PCIe does.
 
 use std::num::NonZeroUsize;
+use std::sync::OnceLock;
 use std::thread;
 
 use rayon_core::ThreadPool;
@@ -11,6 +12,8 @@ use crate::base::{KIB, MIB, Mutex, Rank, Result};
 pub(crate) const MOST_THREADS: usize = 8;
 /// Reading a cached file costs more than a copy, so more threads pay.
 const MOST_READERS: usize = 14;
+/// Each thread zeroes new pages at a tenth of the rate at which the driver pins them.
+const MOST_FOR_FAULTS: usize = 16;
 /// Less than this for each thread does not pay for waking it.
 const LEAST_SHARE: usize = MIB;
 /// Below this, starting threads takes longer than they save.
@@ -18,7 +21,7 @@ const LEAST_FOR_NEW_THREADS: usize = 4 * MIB;
 /// Each piece costs a driver call.
 const SMALLEST_PIECE: usize = 256 * KIB;
 /// The largest piece is one slab, so that a freed chunk always fits the next.
-pub(super) const LARGEST_PIECE: usize = super::pinned::SLAB;
+pub(super) const LARGEST_PIECE: usize = super::slab_books::SMALL_SLAB;
 
 /// Where the threads come from.
 #[derive(Debug, Clone, Copy, Default)]
@@ -28,6 +31,9 @@ pub(crate) enum Threads<'a> {
     Scoped,
     /// Like `Scoped`, for reading files.
     Readers,
+    /// Like `Scoped`, for touching new huge pages.
+    #[cfg(target_os = "linux")]
+    PageFaults,
     Pool(&'a ThreadPool),
 }
 
@@ -44,8 +50,11 @@ impl<'a> Threads<'a> {
     pub(crate) fn pace(self, bytes: usize) -> Pace<'a> {
         let most = match self {
             Self::Scoped if bytes < LEAST_FOR_NEW_THREADS => 1,
-            Self::Scoped => MOST_THREADS,
+            // Each thread costs the same to start, and saves less than the one before.
+            Self::Scoped => (2 * (bytes / MIB)).isqrt().clamp(4, MOST_THREADS),
             Self::Readers => MOST_READERS,
+            #[cfg(target_os = "linux")]
+            Self::PageFaults => MOST_FOR_FAULTS.min(bytes / super::host_copy::HUGE_PAGE),
             Self::Pool(pool) => pool.current_num_threads() + 1,
         };
         let threads = match (self, most.min(bytes / LEAST_SHARE)) {
@@ -59,16 +68,31 @@ impl<'a> Threads<'a> {
     }
 }
 
-/// Asking reads several files, which takes longer than a middling transfer.
+/// How many cores the threads that this one starts can use. They inherit its affinity.
 fn cores() -> usize {
-    static CORES: std::sync::OnceLock<usize> = std::sync::OnceLock::new();
-    *CORES.get_or_init(|| thread::available_parallelism().map_or(1, NonZeroUsize::get))
+    /// By the number of cores in the affinity. Asking reads the control group's files, which takes
+    /// longer than a middling transfer.
+    static CORES: [OnceLock<usize>; MOST_FOR_FAULTS + 1] =
+        [const { OnceLock::new() }; MOST_FOR_FAULTS + 1];
+    #[cfg(target_os = "linux")]
+    let allowed = rustix::thread::sched_getaffinity(None).map_or(0, |set| set.count() as usize);
+    #[cfg(not(target_os = "linux"))]
+    let allowed = 0;
+    *CORES[allowed.min(CORES.len() - 1)]
+        .get_or_init(|| thread::available_parallelism().map_or(1, NonZeroUsize::get))
 }
 
 impl Pace<'_> {
-    /// A lone thread's chunks share its cache with the target, so small ones are faster.
-    pub(super) fn for_download(self) -> Self {
-        Self { piece: if self.threads == 1 { SMALLEST_PIECE } else { self.piece }, ..self }
+    /// Each piece of a download costs a wait as well as a copy, and those contend in the driver. A small
+    /// download's chunks share the cache with the target, so there small ones are faster.
+    pub(super) fn for_download(self, bytes: usize) -> Self {
+        let piece = match self.threads {
+            1 if bytes < LEAST_FOR_NEW_THREADS => SMALLEST_PIECE,
+            1 => MIB,
+            _ if bytes < LEAST_FOR_NEW_THREADS => self.piece,
+            _ => self.piece.max(MIB),
+        };
+        Self { piece, ..self }
     }
 
     /// Runs `work` on each thread, this one included. Each draws items until none is left or one of
@@ -97,7 +121,7 @@ impl Pace<'_> {
                 }
                 take_part();
             }),
-            Threads::Scoped | Threads::Readers => thread::scope(|scope| {
+            _ => thread::scope(|scope| {
                 // If the system refuses a thread, the others do its share.
                 let spawn = |_| thread::Builder::new().spawn_scoped(scope, take_part).ok();
                 let helpers = Vec::from_iter((1..self.threads).map_while(spawn));

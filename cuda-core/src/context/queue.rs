@@ -2,8 +2,8 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use cuda_driver::{CaptureStatus, StreamFlags, StreamPriority};
 
@@ -17,6 +17,7 @@ pub(crate) struct Queue {
     stream: Arc<DriverStream>,
     timeline: Arc<Timeline>,
     gpu: DeviceState,
+    bytes_in_turn: AtomicUsize,
     /// Dropped last, so that it finds the queue's own references gone.
     _closer: DeferredDrop<Closer>,
 }
@@ -136,7 +137,13 @@ impl Queue {
         let is_ours = !stream.is_adopted();
         let is_green = stream.green.is_some();
         let closer = Closer { timeline: timeline.clone(), is_ours, is_green, gpu: gpu.clone() };
-        Self { stream, timeline, gpu: gpu.clone(), _closer: gpu.deferred_drop(closer) }
+        Self {
+            stream,
+            timeline,
+            gpu: gpu.clone(),
+            bytes_in_turn: 0.into(),
+            _closer: gpu.deferred_drop(closer),
+        }
     }
 
     /// Call [`Queue::check_runs`] before queuing work outside a `Submission`.
@@ -153,6 +160,11 @@ impl Queue {
     #[inline]
     pub(crate) fn gpu(&self) -> &DeviceState {
         &self.gpu
+    }
+
+    /// What it has copied over PCIe since it last gave way to other streams.
+    pub(crate) fn bytes_in_turn(&self) -> &AtomicUsize {
+        &self.bytes_in_turn
     }
 
     /// The part of the device that its kernels run on, unless that is all of it.

@@ -51,6 +51,11 @@ impl Fit {
     }
 
     /// The slab is all free.
+    pub(crate) fn gap_of_slab(&self, slab: Slab) -> Gap {
+        self.gap(self.nodes[slab.0].above)
+    }
+
+    /// The slab is all free.
     pub(crate) fn remove_slab(&mut self, slab: Slab) {
         let id = self.nodes[slab.0].above;
         let size = self.nodes[self.nodes[slab.0].above].size;

@@ -151,6 +151,14 @@ impl Allocation {
         (bytes.get() as u64).saturating_add(ALIGNMENT - 1) & !(ALIGNMENT - 1)
     }
 
+    /// Its size, with the padding after it if it is a whole block of an arena.
+    pub(super) fn padded_size(&self) -> usize {
+        match NonZeroUsize::new(self.size()) {
+            Some(bytes) if self.0.memory.block.is_some() => Self::block_size(bytes) as usize,
+            _ => self.size(),
+        }
+    }
+
     /// A block of one of a stream's heaps. It has the [`Allocation::block_size`] of `bytes`.
     #[inline(always)]
     pub(crate) fn from_heap(hit: Hit, bytes: NonZeroUsize) -> Self {

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::RangeBounds;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use bytemuck::Pod;
 use cuda_driver::DevicePtr;
@@ -37,7 +37,7 @@ pub struct Frozen<T> {
 struct FrozenMemory {
     /// Dropped first, as the addresses may then be given to another buffer.
     #[cfg_attr(not(feature = "safetensors"), expect(dead_code, reason = "it is only dropped"))]
-    span: Mutex<Arc<FrozenSpan>>,
+    span: FrozenSpan,
     allocation: Allocation,
 }
 
@@ -59,7 +59,9 @@ impl<T: Pod> Buffer<T> {
         }
         let address = allocation.start();
         let len = self.len;
-        let span = allocation.origin().device().staging().frozen().add(address, bytes).into();
+        // With the padding, neighbours in an arena lie end to end.
+        let span =
+            allocation.origin().device().staging().frozen().add(address, allocation.padded_size());
         let memory = Arc::new(FrozenMemory { span, allocation: self.allocation });
         Ok(Frozen { memory, address, len, element: PhantomData })
     }
@@ -109,9 +111,7 @@ impl<T: Pod> Frozen<T> {
     /// other contents during a sleep.
     #[cfg(feature = "safetensors")]
     pub(crate) fn note_new_contents(&self) {
-        let frozen = self.memory.allocation.origin().device().staging().frozen();
-        let span = frozen.add(self.address, self.view().byte_len());
-        *self.memory.span.lock().unwrap_or_else(std::sync::PoisonError::into_inner) = span;
+        self.memory.span.end_runs();
     }
 
     fn share<U: Pod>(&self, view: View<'_, U>) -> Frozen<U> {

@@ -1,19 +1,18 @@
 //! Keeping the contents of mapped memory on the host while that sleeps.
 #![allow(unsafe_code)]
 
+use std::collections::VecDeque;
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
-use cuda_driver::{DevicePtr, Mapping, StreamPriority};
+use cuda_driver::{Mapping, StreamPriority};
 
 use super::BackupStore;
-use super::backup_store::Copies;
-use crate::backing::{
-    Download, Lease, MappedRun, Source, Staging, Threads, Upload, span_of, with_room_for,
-};
+use super::saved::{self, Saved, Storage, WORTH_A_COPY, covered, extent, total};
+use crate::backing::{FrozenRun, GRAIN, MappedRun, Staging, Threads, span_of, with_room_for};
 use crate::base::{Error, MIB, Result};
 use crate::context::{Entered, Queue};
-use crate::fit::{Span, length, overlap};
+use crate::fit::{Span, length};
 
 /// What becomes of the data in memory that goes to sleep.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -50,33 +49,95 @@ impl From<SleepContents> for Keep<'_> {
     }
 }
 
-/// The most that one host allocation holds, so that threads can share the work of freeing them, and
-/// a store's slabs fit other contents later.
-const PIECE: u64 = 64 * MIB as u64;
+/// The most that one host allocation holds, so that threads can share the work of freeing them.
+const PIECE: usize = 64 * MIB;
+/// Each frozen run that a store holds costs every wake a copy. If more than this many are too short to
+/// be worth one, they are saved with their neighbours each time.
+const MOST_SHORT_RUNS: usize = 64;
 
-/// What some addresses are to hold on waking, in address order.
+/// What some addresses are to hold on waking.
 #[derive(Default)]
-pub(crate) struct Backup(Vec<(Span, SavedContents)>);
-
-enum SavedContents {
-    Pageable(Vec<u8>),
-    Pinned(Arc<Lease>),
-    Zeros,
+pub(crate) struct Backup {
+    saved: Vec<Arc<Saved>>,
+    zeros: Vec<Span>,
 }
 
-/// The parts of `spans` that `mappings` cover, joined where they touch. Both are in address order.
-fn mapped_parts<'a>(spans: &[Span], mappings: impl IntoIterator<Item = &'a Mapping>) -> Vec<Span> {
-    let mut parts: Vec<Span> = Vec::new();
-    for mapped in mappings.into_iter().map(span_of) {
-        let touching = &spans[spans.partition_point(|span| span.end <= mapped.start)..];
-        for part in touching.iter().map(|it| overlap(it, &mapped)).take_while(|it| !it.is_empty()) {
-            match parts.last_mut() {
-                Some(last) if last.end == part.start => last.end = part.end,
-                _ => parts.push(part),
+/// Parts that are stored end to end, in address order.
+struct Unsaved {
+    parts: VecDeque<Span>,
+    bytes: usize,
+    /// The run that they are, if the store is to go on holding them.
+    frozen: Option<Weak<FrozenRun>>,
+}
+
+impl Unsaved {
+    fn new(parts: Vec<Span>, frozen: Option<Weak<FrozenRun>>) -> Self {
+        Self { bytes: total(&parts), parts: parts.into(), frozen }
+    }
+
+    /// Takes up to `most` bytes off the front.
+    fn take(&mut self, most: usize) -> Vec<Span> {
+        let mut left = most.min(self.bytes) as u64;
+        self.bytes -= left as usize;
+        let mut taken = Vec::new();
+        while left > 0
+            && let Some(part) = self.parts.pop_front()
+        {
+            let end = part.end.min(part.start + left);
+            if end < part.end {
+                self.parts.push_front(end..part.end);
             }
+            left -= end - part.start;
+            taken.push(part.start..end);
+        }
+        taken
+    }
+
+    /// What it still needs of a store.
+    fn pinned_bytes(&self) -> usize {
+        self.bytes.next_multiple_of(GRAIN)
+    }
+}
+
+/// The spans, which are in address order, joined where they touch.
+fn joined(spans: impl IntoIterator<Item = Span>) -> Vec<Span> {
+    let mut joined: Vec<Span> = Vec::new();
+    for span in spans.into_iter().filter(|span| !span.is_empty()) {
+        match joined.last_mut() {
+            Some(last) if last.end == span.start => last.end = span.end,
+            _ => joined.push(span),
         }
     }
-    parts
+    joined
+}
+
+/// Sorts `parts` into what `store` holds already, and what is to be copied.
+fn sort_out(
+    store: &BackupStore,
+    staging: &Staging,
+    parts: Vec<Span>,
+) -> (Vec<Arc<Saved>>, Vec<Unsaved>) {
+    let runs = Vec::from_iter(parts.iter().map(|part| staging.frozen().runs_within(part)));
+    let is_short = |span: &Span| length(span) < WORTH_A_COPY;
+    let keeps_short = runs.iter().flatten().filter(|it| is_short(&it.0)).count() <= MOST_SHORT_RUNS;
+    let mut held = Vec::new();
+    let mut unsaved = Vec::new();
+    let mut changing = Vec::new();
+    for (mut rest, runs) in parts.into_iter().zip(runs) {
+        for (span, run) in runs {
+            match store.copies_of(&run) {
+                Some(copies) => held.extend(copies),
+                None if is_short(&span) && !keeps_short => continue,
+                None => unsaved.push(Unsaved::new(vec![span.clone()], Some(run))),
+            }
+            changing.push(rest.start..span.start);
+            rest.start = span.end;
+        }
+        changing.push(rest);
+    }
+    unsaved.push(Unsaved::new(joined(changing), None));
+    unsaved.retain(|it| it.bytes > 0);
+    (held, unsaved)
 }
 
 /// Runs `copies` on a stream of their own, so that they wait for nobody's later work, and then waits
@@ -97,18 +158,6 @@ fn on_own_stream<R>(
     }
 }
 
-fn pieces(span: Span) -> impl Iterator<Item = Span> {
-    span.clone().step_by(PIECE as usize).map(move |start| start..span.end.min(start + PIECE))
-}
-
-fn total<'a>(spans: impl IntoIterator<Item = &'a Span>) -> usize {
-    spans.into_iter().map(length).sum::<u64>() as usize
-}
-
-fn extent(span: &Span) -> (DevicePtr, usize) {
-    (DevicePtr::from_raw(span.start), length(span) as usize)
-}
-
 impl Backup {
     /// Keeps the parts of `spans` that `mappings` cover, as `keep` says, or else zeros for them. Both
     /// are in address order. It may call the user's hook.
@@ -119,112 +168,93 @@ impl Backup {
         spans: &[Span],
         mappings: impl IntoIterator<Item = &'a Mapping>,
     ) -> Result<Self> {
-        let parts = mapped_parts(spans, mappings);
-        // SAFETY: the borrowed mappings cover the parts.
-        unsafe {
+        let mapped = joined(mappings.into_iter().map(span_of));
+        let parts = joined(spans.iter().flat_map(|span| covered(span, &mapped)));
+        // SAFETY: the mappings are borrowed.
+        let saved = unsafe {
             match keep {
-                Keep::Pageable if !parts.is_empty() => Self::save_pageable(entered, staging, parts),
-                Keep::In(store) if !parts.is_empty() => {
-                    let bytes = total(&parts).saturating_sub(Self::kept_in(store, staging, &parts));
-                    store.with_room_for(entered, bytes, || {
-                        Self::save_in(entered, staging, store, parts)
-                    })
-                }
-                _ => Ok(Self(parts.into_iter().map(|part| (part, SavedContents::Zeros)).collect())),
+                _ if parts.is_empty() => Vec::new(),
+                Keep::Nothing => return Ok(Self { saved: Vec::new(), zeros: parts }),
+                Keep::Pageable => Self::save_pageable(entered, staging, parts, &mapped)?,
+                Keep::In(store) => Self::save_in(entered, staging, store, parts, &mapped)?,
             }
-        }
+        };
+        Ok(Self { saved, zeros: Vec::new() })
     }
 
     /// # Safety
-    /// The parts stay mapped during the call.
+    /// `mapped` covers the parts, and stays mapped during the call.
     unsafe fn save_pageable(
         entered: &Entered,
         staging: &Staging,
         parts: Vec<Span>,
-    ) -> Result<Self> {
+        mapped: &[Span],
+    ) -> Result<Vec<Arc<Saved>>> {
+        let mut unsaved = Unsaved::new(parts, None);
         let _claim =
-            staging.gpu().claim_host_memory_for(entered, "a sleep's backup", total(&parts))?;
-        let room = |span: Span| Ok((with_room_for(extent(&span).1)?, span));
-        let mut saved: Vec<(Vec<u8>, Span)> =
-            parts.into_iter().flat_map(pieces).map(room).collect::<Result<_>>()?;
-        let mut downloads = Vec::from_iter(saved.iter_mut().map(|(room, span)| {
-            let (from, bytes) = extent(span);
-            Download { from, target: &mut room.spare_capacity_mut()[..bytes] }
-        }));
-        // SAFETY: the caller vouches for the sources.
+            staging.gpu().claim_host_memory_for(entered, "a sleep's backup", unsaved.bytes)?;
+        let mut all = Vec::new();
+        while unsaved.bytes > 0 {
+            let storage = Storage::Pageable(with_room_for(unsaved.bytes.min(PIECE))?);
+            all.push(Arc::new(Saved::new(unsaved.take(PIECE), mapped, storage)));
+        }
+        // SAFETY: the caller vouches for the sources, and the storage is new.
         on_own_stream(entered, staging, |queue| unsafe {
-            staging.download(entered, queue, &mut downloads, Threads::Scoped, ())
+            saved::download_staged(entered, staging, queue, &all)
         })??;
-        let filled = |(mut room, span): (Vec<u8>, Span)| {
-            // SAFETY: the download has written every byte.
-            unsafe { room.set_len(extent(&span).1) };
-            (span, SavedContents::Pageable(room))
-        };
-        Ok(Self(saved.into_iter().map(filled).collect()))
-    }
-
-    /// The bytes of `parts` that `store` holds already.
-    fn kept_in(store: &BackupStore, staging: &Staging, parts: &[Span]) -> usize {
-        let frozen = parts.iter().flat_map(|part| staging.frozen().within(part));
-        let kept = frozen.filter(|(_, frozen)| store.copies_of(frozen).is_some());
-        kept.map(|(span, _)| length(&span) as usize).sum()
+        Ok(all)
     }
 
     /// # Safety
-    /// The parts stay mapped during the call.
+    /// As [`Backup::save_pageable`].
     unsafe fn save_in(
         entered: &Entered,
         staging: &Staging,
         store: &BackupStore,
         parts: Vec<Span>,
-    ) -> Result<Self> {
+        mapped: &[Span],
+    ) -> Result<Vec<Arc<Saved>>> {
         if store.gpu().driver() != staging.gpu().driver() {
             return Err(Error::invalid("the backup and the memory belong to different drivers"));
         }
+        let (mut held, unsaved) = sort_out(store, staging, parts);
         let slabs = store.slabs()?;
-        let lease = |span: Span| Ok((span.clone(), Arc::new(slabs.obtain(extent(&span).1)?)));
-        let room_for = |span: Span| pieces(span).map(lease).collect::<Result<Copies>>();
-        let mut to_copy = Copies::new();
-        let mut held = Copies::new();
-        let mut newly_frozen = Vec::new();
-        for mut rest in parts {
-            for (span, frozen) in staging.frozen().within(&rest) {
-                // Another name for the same memory may have been frozen too.
-                if span.start < rest.start {
-                    continue;
+        let mut to_come = unsaved.iter().map(Unsaved::pinned_bytes).sum();
+        if to_come == 0 {
+            return Ok(held);
+        }
+        let (copied, newly_frozen) = store.with_room_for(entered, to_come, || {
+            let mut copied = Vec::new();
+            let mut newly_frozen = Vec::new();
+            // The device fills each slab while the next is being pinned.
+            let copies = |queue: &Queue| {
+                for mut unsaved in unsaved {
+                    let first = copied.len();
+                    while unsaved.bytes > 0 {
+                        let lease =
+                            slabs.obtain_part(entered, unsaved.bytes.min(PIECE), to_come)?;
+                        to_come -= lease.bytes();
+                        let parts = unsaved.take(lease.bytes());
+                        let saved = Arc::new(Saved::new(parts, mapped, Storage::Pinned(lease)));
+                        copied.push(saved.clone());
+                        // SAFETY: the caller vouches for the sources. The new storage is kept until
+                        // the stream has finished.
+                        unsafe { saved.download_direct(queue)? };
+                    }
+                    newly_frozen.extend(unsaved.frozen.map(|run| (run, copied[first..].to_vec())));
                 }
-                to_copy.extend(room_for(rest.start..span.start)?);
-                rest.start = span.end;
-                if let Some(copies) = store.copies_of(&frozen) {
-                    held.extend(copies);
-                } else {
-                    let copies = room_for(span)?;
-                    to_copy.extend(copies.iter().cloned());
-                    newly_frozen.push((frozen, copies));
-                }
-            }
-            to_copy.extend(room_for(rest)?);
+                // SAFETY: as above.
+                unsafe { saved::download_staged(entered, staging, queue, &copied) }
+            };
+            on_own_stream(entered, staging, copies)
+                .inspect_err(|_| std::mem::forget(copied.clone()))??;
+            Ok((copied, newly_frozen))
+        })?;
+        for (run, copies) in newly_frozen {
+            store.remember(run, copies);
         }
-        let copy = |queue: &Queue, (span, lease): &(Span, Arc<Lease>)| {
-            let (from, bytes) = extent(span);
-            // SAFETY: the caller vouches for the source. The lease is idle, ours, long enough, and
-            // kept until the stream has finished.
-            Ok(unsafe { queue.raw().copy(from, lease.address(), bytes) }?)
-        };
-        if !to_copy.is_empty() {
-            on_own_stream(entered, staging, |queue| {
-                to_copy.iter().try_for_each(|it| copy(queue, it))
-            })
-            .inspect_err(|_| std::mem::forget(to_copy.clone()))??;
-        }
-        for (frozen, copies) in newly_frozen {
-            store.remember(frozen, copies);
-        }
-        held.extend(to_copy);
-        held.sort_unstable_by_key(|(span, _)| span.start);
-        Ok(Self(
-            held.into_iter().map(|(span, lease)| (span, SavedContents::Pinned(lease))).collect(),
-        ))
+        held.extend(copied);
+        Ok(held)
     }
 
     /// Writes the contents to as much of their addresses as `runs` cover, which are in address order
@@ -236,45 +266,24 @@ impl Backup {
         runs: Vec<MappedRun>,
         also_kept: K,
     ) -> Result<(Vec<MappedRun>, K)> {
-        let covered = Vec::from_iter(runs.iter().map(MappedRun::span));
-        let parts = self.0.iter().flat_map(|(whole, contents)| {
-            let touching = &covered[covered.partition_point(|run| run.end <= whole.start)..];
-            let parts = touching.iter().map(|run| overlap(run, whole));
-            let with_offset = move |part: Span| (extent(&part), part.start - whole.start, contents);
-            parts.take_while(|part| !part.is_empty()).map(with_offset)
-        });
-        let parts = Vec::from_iter(parts);
-        let copies = |queue: &Queue| {
-            let mut uploads = Vec::new();
-            // SAFETY: the runs cover the parts, and are kept until the stream has finished. So is a
-            // lease, which holds its whole span.
-            unsafe {
-                for &((to, bytes), offset, contents) in &parts {
-                    match contents {
-                        SavedContents::Zeros => queue.raw().fill_u8(to, 0, bytes)?,
-                        SavedContents::Pinned(lease) => queue.raw().copy(
-                            lease.address().byte_add(offset as usize),
-                            to,
-                            bytes,
-                        )?,
-                        SavedContents::Pageable(saved) => {
-                            let source = Source::Slice(&saved[offset as usize..][..bytes]);
-                            uploads.push(Upload { source, to });
-                        }
-                    }
-                }
-                staging.upload(entered, queue, &uploads, Default::default())
-            }
-        };
+        let mapped = Vec::from_iter(runs.iter().map(MappedRun::span).filter(|it| !it.is_empty()));
         let kept = (runs, also_kept);
-        match if parts.is_empty() { Ok(Ok(())) } else { on_own_stream(entered, staging, copies) } {
+        if mapped.is_empty() || (self.saved.is_empty() && self.zeros.is_empty()) {
+            return Ok(kept);
+        }
+        // SAFETY: the runs and the backup are kept until the stream has finished.
+        let copies = |queue: &Queue| unsafe {
+            for part in self.zeros.iter().flat_map(|span| covered(span, &mapped)) {
+                let (to, bytes) = extent(&part);
+                queue.raw().fill_u8(to, 0, bytes)?;
+            }
+            saved::upload(entered, staging, queue, &self.saved, &mapped)
+        };
+        match on_own_stream(entered, staging, copies) {
             Ok(outcome) => outcome.map(|()| kept),
             Err(error) => {
-                let leases = self.0.iter().filter_map(|(_, contents)| match contents {
-                    SavedContents::Pinned(lease) => Some(lease.clone()),
-                    _ => None,
-                });
-                std::mem::forget((kept, Vec::from_iter(leases)));
+                let pinned = self.saved.iter().filter(|saved| saved.pageable_bytes() == 0);
+                std::mem::forget((kept, Vec::from_iter(pinned.cloned())));
                 Err(error)
             }
         }
@@ -282,10 +291,9 @@ impl Backup {
 
     /// Drops it on several threads. Giving pages back takes one about as long as the wake did.
     pub(crate) fn release(self) {
-        let is_pageable = |(_, contents): &&(_, _)| matches!(contents, SavedContents::Pageable(_));
-        let bytes: u64 = self.0.iter().filter(is_pageable).map(|(span, _)| length(span)).sum();
-        let pace = Threads::Scoped.pace((bytes / PIECE) as usize * MIB);
-        _ = pace.share_out(self.0.into_iter(), |pieces| {
+        let bytes: usize = self.saved.iter().map(|saved| saved.pageable_bytes()).sum();
+        let pace = Threads::Scoped.pace(bytes / PIECE * MIB);
+        _ = pace.share_out(self.saved.into_iter(), |pieces| {
             pieces.for_each(drop);
             Ok(())
         });

@@ -1,22 +1,22 @@
 //! Pinned memory that backups reuse, and the frozen contents that it goes on holding.
 
+use std::fmt;
 use std::sync::{Arc, Weak};
 
 use rustc_hash::FxHashMap;
 
-use crate::backing::{FrozenSpan, Lease, PinnedSlabs};
+use super::saved::Saved;
+use crate::backing::{FrozenRun, PinnedSlabs};
 use crate::base::{Mutex, OutOfMemoryCause, Rank, Result};
 use crate::context::{DeviceState, Entered};
-use crate::fit::Span;
 
-/// Addresses, with their contents.
-pub(super) type Copies = Vec<(Span, Arc<Lease>)>;
+/// The contents of one frozen run.
+pub(super) type Copies = Vec<Arc<Saved>>;
 
-#[derive(Debug)]
 pub(crate) struct BackupStore {
     slabs: Arc<PinnedSlabs>,
-    /// By the address of the `FrozenSpan`, which the weak reference keeps from being reused.
-    frozen: Mutex<FxHashMap<usize, (Weak<FrozenSpan>, Copies)>>,
+    /// By the address of the `FrozenRun`, which the weak reference keeps from being reused.
+    frozen: Mutex<FxHashMap<usize, (Weak<FrozenRun>, Copies)>>,
 }
 
 impl BackupStore {
@@ -33,7 +33,7 @@ impl BackupStore {
     pub(crate) fn slabs(&self) -> Result<&Arc<PinnedSlabs>> {
         self.frozen
             .lock_unless_forked(self.gpu().driver())?
-            .retain(|_, (span, _)| span.strong_count() > 0);
+            .retain(|_, (run, _)| run.strong_count() > 0);
         Ok(&self.slabs)
     }
 
@@ -60,11 +60,17 @@ impl BackupStore {
         })
     }
 
-    pub(super) fn copies_of(&self, frozen: &Weak<FrozenSpan>) -> Option<Copies> {
+    pub(super) fn copies_of(&self, frozen: &Weak<FrozenRun>) -> Option<Copies> {
         self.frozen.lock().get(&frozen.as_ptr().addr()).map(|(_, copies)| copies.clone())
     }
 
-    pub(super) fn remember(&self, frozen: Weak<FrozenSpan>, copies: Copies) {
+    pub(super) fn remember(&self, frozen: Weak<FrozenRun>, copies: Copies) {
         self.frozen.lock().insert(frozen.as_ptr().addr(), (frozen, copies));
+    }
+}
+
+impl fmt::Debug for BackupStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("BackupStore").field("cap", &self.slabs.cap).finish_non_exhaustive()
     }
 }

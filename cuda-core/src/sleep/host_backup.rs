@@ -9,8 +9,8 @@ use crate::runtime::Device;
 /// Pinned host memory that holds the contents of what sleeps, and is kept for the next time. Clones
 /// share it, and it may serve several arenas, virtual buffers and page pools at once.
 ///
-/// The first sleep pins what it needs, which is slow. From then on, sleeps and wakes run at the speed
-/// of PCIe. It goes on holding each [`Frozen`](crate::Frozen) buffer until that is dropped, so
+/// The first sleep pins what it needs, on several threads. From then on, sleeps and wakes run at the
+/// speed of PCIe. It goes on holding [`Frozen`](crate::Frozen) buffers until they are dropped, so
 /// those are not copied again.
 ///
 /// ```
@@ -36,6 +36,16 @@ impl HostBackup {
     /// [`ErrorKind::OutOfMemory`](crate::ErrorKind::OutOfMemory), and leaves the memory awake.
     pub fn new(device: &Device, cap: usize) -> Self {
         Self(Arc::new(BackupStore::new(device.gpu(), cap)))
+    }
+
+    /// Pins memory now, until at least `bytes` are free for contents, so that the first sleep is as
+    /// fast as later ones.
+    ///
+    /// # Errors
+    /// [`ErrorKind::OutOfMemory`](crate::ErrorKind::OutOfMemory) if the cap or the host has no room.
+    /// Nothing is pinned then.
+    pub fn prefill(&self, bytes: usize) -> Result<()> {
+        self.0.slabs()?.prefill(bytes)
     }
 
     /// What it holds now. Saved contents are `live`.

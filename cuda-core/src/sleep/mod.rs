@@ -3,6 +3,7 @@
 mod backup;
 mod backup_store;
 mod host_backup;
+mod saved;
 mod state;
 
 pub use backup::SleepContents;

@@ -147,7 +147,7 @@ fn a_failed_use_on_another_stream_leaves_the_buffer_as_it_was() {
     pages.prefill(2 * MIB)?;
     pages.close()
 })]
-#[case::pinned_cache("cuMemFreeHost", |stream: &Stream| {
+#[case::pinned_cache("cuMemHostUnregister", |stream: &Stream| {
     let cache = PinnedCache::new(stream.device(), 2 * MIB);
     drop(cache.alloc::<u8>(stream, 8)?);
     cache.close()

@@ -16,12 +16,12 @@ fn a_graph_with_uploads_is_dropped_without_waiting_for_the_device(rig: Rig) -> R
     let mut graph = Graph::capture(stream.device(), |capture| {
         (0..20).try_for_each(|value| capture.upload_into(&[value; 4], &mut output))
     })?;
-    assert_eq!(rig.calls().count_of("cuMemHostAlloc"), 1);
+    assert_eq!(rig.calls().count_of("cuMemHostRegister"), 1);
     graph.replay(&stream)?;
     stream.synchronize()?;
     let latch = Latch::hold(&bystander);
     drop(graph);
-    assert_eq!(rig.calls().count_of("cuMemFreeHost"), 0);
+    assert_eq!(rig.calls().count_of("cuMemHostUnregister"), 0);
     latch.release();
     assert_eq!(stream.download(&output)?, [19; 4]);
     Ok(())

@@ -157,7 +157,7 @@ impl Thing {
             }
             WholePinnedCache => {
                 let cache = PinnedCache::new(device, MIB);
-                freed_by("cuMemFreeHost", Box::new((used(&cache)?, cache)))
+                freed_by("cuMemHostUnregister", Box::new((used(&cache)?, cache)))
             }
             WholePagePool => {
                 let pages = PagePool::builder(device).cap(2 * MIB).build()?;

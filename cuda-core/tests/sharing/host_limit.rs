@@ -186,6 +186,18 @@ fn pinning_stops_short_of_the_limit(
 }
 
 #[test]
+fn registering_needs_room_only_for_the_pages_that_it_brings_in() -> Result<()> {
+    let rig = Rig::simulated(Machine::builder().host_limit(96 * MIB).build());
+    let [stream] = streams(&rig.device());
+    let rejected = stream.register(vec![0u8; 64 * MIB]).unwrap_err();
+    let mut storage = rejected.value;
+    assert_host_is_full::<()>(Err(rejected.error));
+    storage.fill(1);
+    assert_eq!(stream.register(storage)?.len(), 64 * MIB);
+    Ok(())
+}
+
+#[test]
 fn a_download_is_refused_a_vector_that_the_host_cannot_hold() -> Result<()> {
     let rig = small_host();
     let [stream] = streams(&rig.device());

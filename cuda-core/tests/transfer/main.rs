@@ -6,10 +6,12 @@ mod hints;
 mod many;
 mod overlap;
 mod pinned_cache;
+mod pinning;
 mod pitched;
 mod read_only;
 mod slices;
 mod threads;
+mod turns;
 
 use cuda_core::{Error, ErrorKind};
 

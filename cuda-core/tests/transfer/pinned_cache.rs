@@ -30,7 +30,7 @@ fn small_buffers_share_one_pinning_and_merge_again() -> Result<()> {
     assert_eq!(cache.usage()?.live, 500 * KIB);
     drop(small);
     assert_eq!(cache.alloc::<u8>(&stream, 2 * MIB)?.kind(), MemoryKind::Pinned);
-    assert_eq!(stream.rig().calls().count_of("cuMemHostAlloc"), 1);
+    assert_eq!(stream.rig().calls().count_of("cuMemHostRegister"), 1);
     Ok(())
 }
 
@@ -144,7 +144,7 @@ fn trim_unpins_what_is_idle_and_says_how_much() -> Result<()> {
     kept.host_slice_mut()?.fill(3);
     drop(cache.alloc::<u8>(&stream, 4 * MIB)?);
     assert_eq!((cache.trim()?, cache.trim()?), (4 * MIB, 0));
-    assert_eq!(stream.rig().calls().count_of("cuMemFreeHost"), 1);
+    assert_eq!(stream.rig().calls().count_of("cuMemHostUnregister"), 1);
     drop(cache);
     assert_eq!(kept.host_slice()?, [3; 16]);
     Ok(())
@@ -154,7 +154,7 @@ fn trim_unpins_what_is_idle_and_says_how_much() -> Result<()> {
 fn a_refused_pinning_is_out_of_memory_and_is_refunded() -> Result<()> {
     let stream = stream();
     let (cache, calls) = (PinnedCache::new(stream.device(), MIB), stream.rig().calls());
-    calls.fail_once("cuMemHostAlloc", CUresult::CUDA_ERROR_OUT_OF_MEMORY);
+    calls.fail_once("cuMemHostRegister", CUresult::CUDA_ERROR_OUT_OF_MEMORY);
     assert_eq!(cache.alloc::<u8>(&stream, MIB).unwrap_err().kind(), ErrorKind::OutOfMemory);
     assert_eq!(cache.alloc::<u8>(&stream, MIB)?.len(), MIB);
     Ok(())

@@ -73,9 +73,20 @@ fn many_small_uploads_behind_a_busy_stream_share_one_chunk() -> Result<()> {
     for index in (0..150).step_by(3) {
         stream.upload_into(&[[index as u32; 2048]; 3], buffer.slice_mut(index..index + 3)?)?;
     }
-    assert_eq!(stream.rig().calls().count_of("cuMemHostAlloc"), 1);
+    assert_eq!(stream.rig().calls().count_of("cuMemHostRegister"), 1);
     latch.release();
     assert_eq!(stream.download(&buffer)?, Vec::from_iter((0..150).map(|at| [at / 3 * 3; 2048])));
+    Ok(())
+}
+
+/// Each piece costs a wait, and threads that queue copies contend in the driver.
+#[rstest]
+fn a_download_of_some_mib_is_a_few_large_copies(#[values(4, 9, 32)] mib: usize) -> Result<()> {
+    let (stream, bytes) = (stream(), pattern(9, mib * MIB));
+    let (buffer, calls) = (stream.upload(&bytes)?, stream.rig().calls());
+    calls.clear();
+    assert_same(&stream.download(&buffer)?, &bytes);
+    assert!(calls.count_of("cuMemcpyAsync") <= mib, "{:?}", calls.names());
     Ok(())
 }
 
@@ -87,9 +98,9 @@ fn staging_is_bounded_and_never_waits_for_the_device() -> Result<()> {
     calls.clear();
     stream.upload_into(&bytes, &mut buffer)?;
     stream.download_into(&buffer, &mut bytes)?;
-    let chunks = calls.count_of("cuMemHostAlloc");
+    let chunks = calls.count_of("cuMemHostRegister");
     assert!((1..=32).contains(&chunks), "{chunks} chunks of 2 MiB");
-    for call in ["cuMemFreeHost", "cuCtxSynchronize", "cuStreamSynchronize"] {
+    for call in ["cuMemHostUnregister", "cuCtxSynchronize", "cuStreamSynchronize"] {
         assert_eq!(calls.count_of(call), 0, "{call}");
     }
     Ok(())
@@ -120,7 +131,7 @@ fn stuck_streams_that_hold_every_chunk_do_not_hold_up_another() -> Result<()> {
 #[test]
 fn transfers_work_where_nothing_can_be_pinned() -> Result<()> {
     let (stream, bytes) = (stream(), pattern(5, 9 * MIB));
-    stream.rig().calls().fail_always("cuMemHostAlloc", CUresult::CUDA_ERROR_OUT_OF_MEMORY);
+    stream.rig().calls().fail_always("cuMemHostRegister", CUresult::CUDA_ERROR_OUT_OF_MEMORY);
     assert_same(&stream.download(&stream.upload(&bytes)?)?, &bytes);
     Ok(())
 }
@@ -212,6 +223,6 @@ fn the_chunks_go_when_the_device_is_closed() -> Result<()> {
     let rig = rig();
     let stream = cuda_core::Device::open_with(rig.driver(), 0)?.new_stream()?;
     drop((stream.upload(&[1u8; 100_000])?, stream));
-    assert_eq!(rig.calls().count_of("cuMemFreeHost"), 1);
+    assert_eq!(rig.calls().count_of("cuMemHostUnregister"), 1);
     Ok(())
 }

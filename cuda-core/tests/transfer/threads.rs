@@ -97,6 +97,38 @@ fn the_threads_end_with_their_owner() {
     });
 }
 
+/// Each thread of a transfer makes the context current.
+#[cfg(target_os = "linux")]
+#[test]
+fn a_thread_with_one_core_leaves_the_others_their_threads() {
+    isolated(|| {
+        cuda_test_utils::require!(
+            std::thread::available_parallelism().is_ok_and(|cores| cores.get() > 1),
+            "needs two cores"
+        );
+        let (stream, bytes) = (stream(), pattern(1, 16 * MIB));
+        let (mut buffer, calls) = (stream.alloc(bytes.len()).unwrap(), stream.rig().calls());
+        let mut context_changes_of_an_upload = || {
+            calls.clear();
+            stream.upload_into(&bytes, &mut buffer).unwrap();
+            calls.count_of("cuCtxPushCurrent")
+        };
+        let on_one_core = std::thread::scope(|scope| {
+            let pinned = scope.spawn(|| {
+                // SAFETY: an empty set is all zeros, and its size is given.
+                unsafe {
+                    let mut one: libc::cpu_set_t = std::mem::zeroed();
+                    libc::CPU_SET(libc::sched_getcpu() as usize, &mut one);
+                    assert_eq!(libc::sched_setaffinity(0, size_of_val(&one), &one), 0);
+                }
+                context_changes_of_an_upload()
+            });
+            pinned.join().unwrap()
+        });
+        assert!(on_one_core == 1 && context_changes_of_an_upload() > 1, "{on_one_core}");
+    });
+}
+
 #[test]
 fn a_failure_on_any_thread_leaves_the_next_transfer_right() {
     let bytes = pattern(1, 512 * KIB + 1);

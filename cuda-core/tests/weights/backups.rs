@@ -38,7 +38,7 @@ fn one_backup_serves_several_and_pins_nothing_the_second_time(
         let mut sleepers = sleepers.collect::<Result<Vec<_>>>()?;
         calls.clear();
         sleepers.iter_mut().try_for_each(|sleeper| sleeper.sleep(Some(&backup)))?;
-        assert_eq!(calls.count_of("cuMemHostAlloc") > 0, seed == 10);
+        assert_eq!(calls.count_of("cuMemHostRegister") > 0, seed == 10);
         assert_eq!(backup.usage()?.live / MIB, 9);
         sleepers.iter_mut().try_for_each(Sleeper::wake)?;
         assert_eq!(backup.usage()?.live, 0);

@@ -1,5 +1,6 @@
 //! A model's weights: loading them, sleeping with them, and serving from them.
 
+mod backup_sizes;
 mod backups;
 mod damaged;
 mod elsewhere;

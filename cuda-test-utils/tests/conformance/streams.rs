@@ -21,6 +21,9 @@ fn plain_frees_and_module_changes_wait_for_unrelated_work() {
         let (memory, pinned) = (g.alloc(64 * MIB), get!(g.cuMemHostAlloc(MIB, 0)));
         assert_waits(g, || ok!(g.cuMemFree_v2(memory)));
         assert_waits(g, || ok!(g.cuMemFreeHost(pinned)));
+        let mut host = vec![0u8; MIB];
+        ok!(g.cuMemHostRegister_v2(host.as_mut_ptr().cast(), MIB, 0));
+        assert_waits(g, || ok!(g.cuMemHostUnregister(host.as_mut_ptr().cast())));
         let text = c".version 7.0\n.target sm_70\n.address_size 64\n.visible .entry k() { ret; }";
         let mut module = null_mut();
         assert_waits(g, || ok!(g.cuModuleLoadData(&mut module, text.as_ptr().cast())));

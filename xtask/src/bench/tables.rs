@@ -61,7 +61,11 @@ pub(super) fn markdown(results: &Results) -> String {
     let ours = results.rows.iter().filter(|row| row.subject == "ferrule");
     let no_allocator: HashSet<_> = ours.map(|row| &row.case).collect();
     let title_of = |row: &Row| match row {
-        _ if row.unit == "GB/s" || row.case.starts_with("upload_queue/") => TRANSFERS,
+        _ if row.unit == "GB/s"
+            || ["upload", "download"].iter().any(|it| row.case.starts_with(it)) =>
+        {
+            TRANSFERS
+        }
         _ if no_allocator.contains(&row.case) => CALLS,
         _ if row.case.starts_with("handles/") => HANDLES,
         _ if row.case.starts_with("busy_") => BUSY,

@@ -9,6 +9,7 @@ mod handles;
 mod launch;
 mod live_blocks;
 pub(crate) mod load;
+mod pinning;
 mod python_peer;
 mod serve;
 mod sleep;
@@ -33,6 +34,8 @@ pub(crate) fn run_all(bench: &Bench, workloads: &[Workload]) {
         group("event", calls::events);
         group("context", calls::contexts);
         group("pinned_alloc", transfer::pinned);
+        group("pin", pinning::pin);
+        group("download_behind_bulk", pinning::behind_bulk);
         group("upload", transfer::pageable);
         group("grow", growth::run);
         group("sleep", sleep::run);

@@ -1,5 +1,7 @@
 //! Putting an arena of large tensors to sleep, and waking it. Each figure includes the mapping.
 
+use std::cell::RefCell;
+
 use cuda_core::{Arena, GIB, HostBackup, MIB, MemoryResource, SleepContents, View};
 use cuda_test_utils::kernels::Kernels;
 
@@ -12,7 +14,7 @@ const ROUNDS: usize = 3;
 pub(super) fn run(bench: &Bench) -> Result<()> {
     let (size, bytes, each) =
         bench.scaled(("8GiB", 8 * GIB, 256 * MIB), ("8MiB", 8 * MIB, 2 * MIB));
-    if !["sleep", "wake", "sleep_kept", "wake_kept", "sleep_frozen"]
+    if !["sleep", "wake", "sleep_kept_first", "sleep_kept", "wake_kept", "sleep_frozen"]
         .iter()
         .any(|kind| bench.wants(&format!("{kind}/{size}")))
     {
@@ -53,6 +55,14 @@ pub(super) fn run(bench: &Bench) -> Result<()> {
     let views = Vec::from_iter(tensors.iter().map(|tensor| tensor.view()));
     // Each of these is a first sleep, since the wake before it has released the host's memory.
     measure(&["sleep", "wake"], &|| arena.sleep(SleepContents::Save), &views)?;
+    let first = RefCell::new(Vec::new());
+    let to_new_backup = || {
+        // They are kept, so that unpinning is off the clock.
+        first.borrow_mut().push(HostBackup::new(&bench.device, bytes));
+        arena.sleep_to(first.borrow().last().expect("one was pushed"))
+    };
+    measure(&["sleep_kept_first"], &to_new_backup, &views)?;
+    drop(first);
     to_backup().and_then(|()| arena.wake())?;
     measure(&["sleep_kept", "wake_kept"], &to_backup, &views)?;
 

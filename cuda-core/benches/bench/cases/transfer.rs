@@ -44,6 +44,8 @@ pub(super) fn pageable(bench: &Bench) -> Result<()> {
         ("1MiB", MIB),
         ("2MiB", 2 * MIB),
         ("4MiB", 4 * MIB),
+        ("8MiB", 8 * MIB),
+        ("16MiB", 16 * MIB),
         ("32MiB", 32 * MIB),
         ("1GiB", GIB),
     ];
@@ -59,13 +61,18 @@ fn link(bench: &Bench) -> Result<()> {
         return Ok(());
     }
     let (stream, bytes) = (&bench.stream, bench.scaled(GIB, MIB));
-    let mut host = stream.zeros_in::<u8>(&PlainPinned::new(), bytes)?;
-    let mut device = stream.zeros_in::<u8>(&PlainDevice::new(), bytes)?;
+    let host = stream.zeros_in::<u8>(&PlainPinned::new(), bytes)?;
+    let device = stream.zeros_in::<u8>(&PlainDevice::new(), bytes)?;
+    let (api, raw) = (bench.device.driver().api(), stream.as_raw());
+    let [host, device] = [&host, &device].map(|buffer| buffer.address().as_raw());
     let plan = Plan { rounds: 5, batch: Batch::Of(1), unit: Unit::GigabytesPerSecond { bytes } };
-    for case in ["link/up", "link/down"] {
-        let copy = || Ok(stream.copy(&host, &mut device).and_then(|()| stream.synchronize())?);
+    for (case, from, to) in [("link/up", host, device), ("link/down", device, host)] {
+        // SAFETY: both sides have `bytes`, and nothing else uses them.
+        let copy = || unsafe {
+            bare!(api, cuMemcpyAsync(to, from, bytes, raw))?;
+            bare!(api, cuStreamSynchronize(raw))
+        };
         bench.compare(case, plan, [Subject::each("driver", copy)]);
-        std::mem::swap(&mut host, &mut device);
     }
     Ok(())
 }

@@ -5,7 +5,8 @@ use bytemuck::Pod;
 use cuda_driver::{BatchedCopy, CopyHints, DevicePtr, PitchedPtr};
 
 use super::{Rows, check_lengths};
-use crate::base::{Error, Result};
+use crate::backing::{LEAST_IN_TURNS, turn_for};
+use crate::base::{Error, MemoryKind, Result};
 use crate::memory::{Access, Use, View, ViewMut};
 use crate::ops::reach::{Engine, Operand, Route};
 use crate::runtime::Stream;
@@ -14,6 +15,8 @@ impl Stream {
     /// Queues a copy between buffers of any kinds, of equal length. The host does not wait, so a
     /// copy to or from a pinned buffer overlaps with other work. The exception is a copy from host
     /// memory to host memory, for which the driver may wait for the stream.
+    ///
+    /// A long copy to or from a pinned buffer takes turns with other streams' copies.
     ///
     /// The buffers may be on any devices, with or without peer access. In a capture, this stream's
     /// device must have been granted them.
@@ -32,15 +35,36 @@ impl Stream {
         if let Route::Blocked(operand) = route {
             return self.copy_remote(operand, source, target, Rows::new(source.len(), 1));
         }
+        let bytes = source.byte_len();
+        let takes_turns = bytes >= LEAST_IN_TURNS && self.can_take_turns(&source, &target)?;
         let submission = self.submit(source.access().into_iter().chain(target.access()))?;
         // SAFETY: the borrows make the ranges valid and disjoint, and both uses are declared.
-        Ok(unsafe { submission.raw().copy(source.start(), target.start(), source.byte_len()) }?)
+        unsafe {
+            if takes_turns {
+                return self.queue().copy_in_turns(source.start(), target.start(), bytes);
+            }
+            Ok(submission.raw().copy(source.start(), target.start(), bytes)?)
+        }
+    }
+
+    /// Whether the copy crosses PCIe, and this stream can give way to others in the middle of it.
+    fn can_take_turns<T: Pod>(
+        &self,
+        source: &View<'_, T>,
+        target: &ViewMut<'_, T>,
+    ) -> Result<bool> {
+        use MemoryKind::{Device, Pinned};
+        let kinds = (source.allocation().kind(), target.allocation().kind());
+        Ok(matches!(kinds, (Device, Pinned) | (Pinned, Device))
+            && self.capture().is_none()
+            && self.reaches(Engine::Compute, (target.allocation(), Use::Write))?)
     }
 
     /// Queues a [`Stream::copy`] for each pair of source and target, in no order among themselves.
     ///
-    /// On CUDA 13 that is one driver call. Before it, in a capture and on the legacy default stream,
-    /// it is one for each pair, as it is if this stream's device does not reach them all.
+    /// On CUDA 13 that is one driver call, or one for each 16 MiB to or from pinned buffers. Before
+    /// it, in a capture and on the legacy default stream, it is one for each pair, as it is if this
+    /// stream's device does not reach them all.
     ///
     /// ```
     /// # let stream = cuda_test_utils::stream();
@@ -90,6 +114,10 @@ impl Stream {
             bytes: from.byte_len(),
         };
         let copies = Vec::from_iter(views.iter().map(copy));
+        let mut takes_turns = copies.iter().map(|copy| copy.bytes).sum::<usize>() >= LEAST_IN_TURNS;
+        for (from, to) in &views {
+            takes_turns = takes_turns && self.can_take_turns(from, to)?;
+        }
         let submission = self.submit(
             views.iter().flat_map(|(from, to)| from.access().into_iter().chain(to.access())),
         )?;
@@ -97,13 +125,14 @@ impl Stream {
         let fewest = if hints == CopyHints::new() { 2 } else { 1 };
         // SAFETY: the borrows make the ranges valid and the targets exclusive. Each use is declared.
         unsafe {
-            if copies.len() >= fewest && submission.capture().is_none() && raw.takes_batches() {
-                raw.copy_batch_with(&copies, hints)?;
-            } else {
-                copies.iter().try_for_each(|copy| raw.copy(copy.from, copy.to, copy.bytes))?;
-            }
+            let queue_all = |copies: &[BatchedCopy]| {
+                if copies.len() >= fewest && submission.capture().is_none() && raw.takes_batches() {
+                    return Ok(raw.copy_batch_with(copies, hints)?);
+                }
+                Ok(copies.iter().try_for_each(|copy| raw.copy(copy.from, copy.to, copy.bytes))?)
+            };
+            if takes_turns { self.queue().in_turns(&copies, queue_all) } else { queue_all(&copies) }
         }
-        Ok(())
     }
 
     /// Queues a copy of rows between buffers of any kinds. What lies between the rows is untouched.
@@ -130,15 +159,24 @@ impl Stream {
             return self.copy_remote(operand, source, target, rows);
         }
         let rows = ByteRows::new(&source, &target, rows);
+        let bytes = rows.width * rows.height;
+        let takes_turns = bytes >= LEAST_IN_TURNS && self.can_take_turns(&source, &target)?;
+        let turn = if takes_turns { turn_for(bytes) } else { bytes };
         let submission = self.submit(rows.accesses(&source, &target))?;
         let raw = submission.raw();
-        // SAFETY: the rows lie in the views, which the borrows make disjoint. Both uses are declared.
-        unsafe {
-            rows.copy(
-                || raw.copy_2d(rows.from, rows.to, rows.width, rows.height),
-                |from, to| raw.copy(from, to, rows.width),
-            )
+        for band in rows.bands(turn) {
+            // SAFETY: the rows lie in the views, which the borrows make disjoint. Both uses are declared.
+            unsafe {
+                if takes_turns && self.queue().begins_turn(band.width * band.height, turn) {
+                    self.queue().give_way(band.to.address, band.width);
+                }
+                band.copy(
+                    || raw.copy_2d(band.from, band.to, band.width, band.height),
+                    |from, to| raw.copy(from, to, band.width),
+                )?;
+            }
         }
+        Ok(())
     }
 }
 
@@ -164,6 +202,18 @@ impl ByteRows {
         let from = PitchedPtr { address: source.start(), pitch: rows.source_pitch * size };
         let to = PitchedPtr { address: target.start(), pitch: rows.target_pitch * size };
         Self { from, to, width: rows.width * size, height: rows.height }
+    }
+
+    /// Consecutive rows of at most `bytes` each, or single ones if those are wider.
+    fn bands(&self, bytes: usize) -> impl Iterator<Item = Self> {
+        let most = (bytes / self.width).max(1);
+        (0..self.height).step_by(most).map(move |row| {
+            let [from, to] = [self.from, self.to].map(|side| PitchedPtr {
+                address: side.address.byte_add(row * side.pitch),
+                ..side
+            });
+            Self { from, to, width: self.width, height: most.min(self.height - row) }
+        })
     }
 
     /// The uses to declare, which leave out what lies between the rows.

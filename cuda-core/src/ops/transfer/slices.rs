@@ -7,7 +7,7 @@ use std::sync::Arc;
 use bytemuck::Pod;
 
 use super::check_lengths;
-use crate::backing::{Download, Source, Threads, Upload, with_room_for};
+use crate::backing::{Download, Source, Target, Threads, Upload, with_room_for};
 use crate::base::Result;
 use crate::memory::{Buffer, MemoryResource, Use, View, ViewMut};
 use crate::ops::reach::{Engine, Route};
@@ -148,7 +148,7 @@ impl Stream {
         // SAFETY: the slice is `bytes` long, the stream is not capturing, and the read is declared.
         unsafe {
             let target = std::slice::from_raw_parts_mut(target.as_mut_ptr().cast(), bytes);
-            let download = Download { from: source.start(), target };
+            let download = Download { from: source.start(), target: Target::Slice(target) };
             self.device().staging().download(
                 &entered,
                 self.queue(),

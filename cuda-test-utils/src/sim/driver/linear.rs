@@ -199,8 +199,9 @@ pub(super) fn unregister(c: &mut Call<'_>, address: u64) -> Res {
     let region = c.memory.find(address).cloned().ok_or(HOST_MEMORY_NOT_REGISTERED)?;
     require(region.origin == Origin::Registered && region.start == address, INVALID_VALUE)?;
     c.outside_capture()?;
+    // The driver waits for the device without promising to, so work that relies on it is reported.
     c.free_now(&region);
-    region.context.map_or(Ok(()), |context| c.context_status(context))
+    region.context.map_or(Ok(()), |context| c.drain(context))
 }
 
 pub(super) fn host_device_pointer(

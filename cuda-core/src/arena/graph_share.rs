@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::state::Mode;
-use super::{ArenaHandle, Region};
+use super::{ArenaHandle, CaptureHeap, Region};
 use crate::base::{MemoryHolder, Result};
 use crate::context::{Cache, DeferredDrop, Entered, Label, Teardown};
 use crate::fit::{Span, length};
@@ -45,11 +45,12 @@ impl GraphShare {
     }
 
     /// Takes over from the heaps of a capture that has ended, so that its streams can go.
-    pub(crate) fn take_over<'a>(&mut self, streams: impl IntoIterator<Item = &'a Stream>) {
+    pub(crate) fn take_over(&mut self, streams: &[Stream], heap: &CaptureHeap) {
+        self.kept = heap.finish();
         let arena = &self.arena;
         let mut state = arena.lock();
-        let mut bytes = 0;
-        for heaps in streams.into_iter().map(Stream::heaps) {
+        let mut bytes = self.kept_bytes() as u64;
+        for heaps in streams.iter().map(Stream::heaps) {
             let borrowed = heaps.with(arena.slot, |heap| Region::ALL.map(|it| heap.borrowed(it)));
             bytes += borrowed.into_iter().flatten().sum::<u64>();
             self.kept.extend(state.strip(arena.slot, heaps));

@@ -7,6 +7,7 @@ mod allocate;
 mod borrowers;
 mod builder;
 mod cap;
+mod graph_heap;
 mod graph_pool;
 mod graph_share;
 mod grow;
@@ -29,6 +30,7 @@ use std::sync::Arc;
 
 pub use builder::ArenaBuilder;
 use cuda_driver::Access;
+pub(crate) use graph_heap::CaptureHeap;
 pub use graph_pool::{GraphPool, GraphPoolBuilder};
 pub(crate) use graph_share::GraphShare;
 pub(crate) use handle::ArenaHandle;

@@ -8,7 +8,7 @@ use super::capture::{Capture, Temporaries};
 use super::exec::{Executable, frontier};
 use crate::base::{Error, ErrorKind, Result};
 use crate::context::IfAsleep;
-use crate::memory::{Holdings, Runs, Token};
+use crate::memory::{Holdings, Token};
 use crate::runtime::{Partition, Stream};
 
 impl Stream {
@@ -39,17 +39,14 @@ impl Stream {
         let child = &mut *child.executable;
         check_embeddable(child, capture)?;
         if !std::mem::replace(&mut child.is_embedded, true) {
-            let resources = &mut child.recorded.resources;
-            let holdings = Token::added_to(&resources.get().replays, capture.outside());
-            resources.change_to(holdings);
+            Token::add_to(&mut child.recorded.resources.get().replays, capture.outside());
         }
 
         let _editing = capture.edit()?;
         let resources = child.recorded.resources.get();
         let _mappings =
             Holdings::hold_mappings(&entered, [resources.replays.holdings()], IfAsleep::Refuse)?;
-        capture.used.declare_all(self, resources.replays.holdings())?;
-        capture.used.log_choice(vec![resources.replays.log().clone()], Runs::AlwaysOne);
+        capture.used.add_child(self, resources.replays.holdings(), resources.replays.log())?;
         capture.keep_all(&resources.kept);
         let host_nodes = resources.host_nodes.clone();
         let flags = resources.flags.clone();

@@ -158,7 +158,7 @@ struct Recording<'s> {
     kind: Conditional,
     steering: Steering<'s>,
     bodies: Vec<Body>,
-    _open: OpenBody<'s>,
+    open: OpenBody<'s>,
 }
 
 impl<'s> Recording<'s> {
@@ -172,17 +172,17 @@ impl<'s> Recording<'s> {
             )));
         }
         check_unforked(capture)?;
-        let _open = Captured::open_body(capture)?;
+        let open = Captured::open_body(capture, stream)?;
         let steering = Steering::new(stream)?;
-        Ok(Self { stream, capture, kind, steering, bodies: Vec::new(), _open })
+        Ok(Self { stream, capture, kind, steering, bodies: Vec::new(), open })
     }
 
     fn record(&mut self, work: impl FnOnce(&Stream) -> Result<()>) -> Result<()> {
-        record_body(self.capture, work).map(|body| self.bodies.push(body))
+        record_body(self.capture, &mut self.open, work).map(|body| self.bodies.push(body))
     }
 
     fn finish(self, word: View<'_, u32>, turns: Option<(&mut Buffer<u32>, u32)>) -> Result<()> {
-        let Self { stream, capture, kind, steering, mut bodies, _open } = self;
+        let Self { stream, capture, kind, steering, mut bodies, open: _open } = self;
         let turns = turns.map(|(counter, most)| (counter.view_mut(), most));
         let route = stream.route(Engine::Compute, [(word.allocation(), Use::Read)])?;
         if let Route::Blocked(operand) = route {
@@ -192,14 +192,12 @@ impl<'s> Recording<'s> {
         let _editing = capture.edit()?;
         let captured = &capture.used;
         check_unforked(capture)?;
-        let holdings = bodies.iter().map(|body| &body.holdings);
+        let holdings = bodies.iter().map(|body| &body.uses.holdings);
         let _mappings = Holdings::hold_mappings(entered, holdings, IfAsleep::Refuse)?;
         let counter = turns.as_ref().and_then(|(counter, _)| counter.access());
         drop(stream.submit(word.access().into_iter().chain(counter))?);
-        bodies.iter().try_for_each(|body| captured.declare_all(stream, &body.holdings))?;
         let runs = if kind == Conditional::IfElse { Runs::AlwaysOne } else { Runs::MaybeNone };
-        let logs = bodies.iter_mut().map(|body| std::mem::take(&mut body.log));
-        captured.log_choice(logs.collect(), runs);
+        captured.add_bodies(stream, bodies.iter_mut().map(|body| &mut body.uses), runs)?;
 
         let turns = turns.map(|(counter, most)| (counter.start(), most));
         let bodies = bodies.iter_mut().map(|body| std::mem::take(&mut body.steps)).collect();

@@ -102,12 +102,11 @@ impl Executable {
     #[inline]
     fn launch_once(&mut self, stream: &Stream) -> Result<()> {
         let Resources { replays, host_nodes, flags, .. } = self.recorded.resources.get();
-        let peer_uses = replays.peer_uses.clone();
-        let _grants = peer_uses.as_ref().map(|_| stream.gpu().hold_grants()).transpose()?;
-        replays.run(stream, || {
-            if let Some(uses) = &peer_uses {
+        let _grants = replays.needs_grants().then(|| stream.gpu().hold_grants()).transpose()?;
+        replays.run(stream, |peer_uses| {
+            if !peer_uses.is_empty() {
                 // SAFETY: they are of the graph's own holdings.
-                unsafe { stream.check_grants(uses)? };
+                unsafe { stream.check_grants(peer_uses)? };
             }
             flags.iter().try_for_each(FlagUse::check_can_replay)?;
             for node in host_nodes.iter() {

@@ -8,17 +8,13 @@ use cuda_driver::{GraphExec, GraphNode};
 use super::Graph;
 use super::exec::{Executable, GRAPH, frontier};
 use crate::base::{Error, ErrorKind, Result};
-use crate::context::StreamId;
+use crate::memory::{Captured, NodeNumber};
 use crate::ops::{Grid, Kernel, KernelArguments};
 use crate::runtime::Stream;
 
 /// One launch of a graph, from [`Stream::launch_node`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct LaunchNode {
-    /// Each capture has a stream of its own outside it.
-    capture: StreamId,
-    number: usize,
-}
+pub struct LaunchNode(NodeNumber);
 
 fn check_runs(grid: &Grid) -> Result<()> {
     if grid.is_empty() {
@@ -65,18 +61,26 @@ impl Stream {
         }
         check_runs(&grid)?;
         let _editing = capture.edit()?;
-        // SAFETY: the caller vouches for the launch, and the capture is being edited.
-        let launch =
-            || unsafe { self.launch(kernel, grid, arguments).and_then(|()| frontier(self)) };
-        let (number, (_, last)) = capture.used.changeable(self, launch)?;
-        let &[node] = &last[..] else {
-            return Err(Error::of(
-                ErrorKind::Capture,
-                "the driver made no single node of the launch",
-            ));
-        };
-        capture.nodes.lock().launches.insert(number, (node, grid));
-        Ok(LaunchNode { capture: capture.outside().id(), number })
+        let number = NodeNumber::next();
+        self.prepare_launch(kernel, &grid, arguments, |config, slots, pointers| {
+            let (_, last) = Captured::add_node(capture, self, number, slots, || {
+                let submission = self.submit(slots.iter().flatten().copied())?;
+                capture.keep(kernel.module().loaded());
+                // SAFETY: the launch has been checked and declared, the caller vouches for the kernel,
+                // and the capture is being edited.
+                unsafe {
+                    submission.raw().launch(kernel.function(), config, pointers)?;
+                    frontier(self)
+                }
+            })?;
+            let &[node] = &last[..] else {
+                let problem = "the driver made no single node of the launch";
+                return Err(Error::of(ErrorKind::Capture, problem));
+            };
+            capture.nodes.lock().launches.insert(number, (node, grid));
+            Ok(())
+        })?;
+        Ok(LaunchNode(number))
     }
 }
 
@@ -110,25 +114,19 @@ impl Graph {
             ));
         }
         let entered = stream.gpu().enter()?;
-        stream.prepare_launch(kernel, &grid, arguments, |config, accesses, pointers| {
+        stream.prepare_launch(kernel, &grid, arguments, |config, slots, pointers| {
             let resources = recorded.resources.get();
-            let holdings = resources.replays.holdings();
-            let holdings = holdings.with_launch(node.number, accesses, stream.driver())?;
             // SAFETY: the graph keeps its partition and the node's source, and is about to hold the
             // buffers and the module. The caller vouches for the kernel.
-            unsafe {
+            resources.replays.change_node(node.0, .., slots, || unsafe {
                 let context = stream.gpu().context_of(&entered, stream.queue().green())?;
                 let mut exec = GraphExec::borrow_raw(&context, exec.as_raw());
                 let mut change =
                     || Ok(exec.set_kernel(raw, kernel.function(), config, pointers)?);
-                change().or_else(|error| stream.gpu().recover(error, GRAPH, &mut change))?;
-            }
+                change().or_else(|error| stream.gpu().recover(error, GRAPH, &mut change))
+            })?;
             let module = kernel.module().loaded();
             resources.kept.entry(Arc::as_ptr(module).addr()).or_insert_with(|| module.clone());
-            if let Some(holdings) = holdings {
-                recorded.resources.change_to(holdings);
-            }
-            recorded.resources.get().replays.set_launch(node.number, accesses);
             *is_changed = true;
             Ok(())
         })
@@ -140,15 +138,14 @@ impl Graph {
         let (_, raw, _) = find(&recorded.shape, node)?;
         // SAFETY: a graph with launch nodes keeps the source that it was instantiated from.
         unsafe { exec.set_enabled(raw, is_enabled)? };
-        recorded.resources.get().replays.set_enabled(node.number, is_enabled);
+        recorded.resources.get().replays.set_enabled(node.0, is_enabled);
         *is_changed = true;
         Ok(())
     }
 }
 
 fn find(shape: &super::resources::Shape, node: LaunchNode) -> Result<(Stream, GraphNode, Grid)> {
-    let stream = shape.outside.clone().filter(|stream| stream.id() == node.capture);
-    let found = stream.zip(shape.launches.get(&node.number));
+    let found = shape.outside.clone().zip(shape.launches.get(&node.0));
     let (stream, &(raw, grid)) =
         found.ok_or_else(|| Error::invalid("the launch node is another graph's"))?;
     stream.driver().check_process()?;

@@ -10,7 +10,7 @@ use super::capture::Kept;
 use super::host_work::HostNode;
 use crate::base::Result;
 use crate::context::{DeviceState, Entered, Teardown, Ticket, first_pending};
-use crate::memory::{Holdings, Replays};
+use crate::memory::{NodeNumber, Replays};
 use crate::ops::{FlagUse, Grid, Offer};
 use crate::runtime::{Device, Stream};
 
@@ -26,7 +26,7 @@ pub(super) struct Resources {
 #[derive(Default)]
 pub(super) struct Shape {
     /// The launches that can be changed, by number.
-    pub(super) launches: FxHashMap<usize, (GraphNode, Grid)>,
+    pub(super) launches: FxHashMap<NodeNumber, (GraphNode, Grid)>,
     /// If there are any, a stream in the graph's partition to check changes against.
     pub(super) outside: Option<Stream>,
     pub(super) has_conditionals: bool,
@@ -80,16 +80,6 @@ impl InUse {
     #[inline]
     pub(super) fn get(&mut self) -> &mut Resources {
         self.resources.as_mut().expect("only the drop takes the resources")
-    }
-
-    /// Goes on with other holdings. The old ones are let go once the replays so far have finished.
-    pub(super) fn change_to(&mut self, holdings: Holdings) {
-        let replays = self.get().replays.change_to(holdings);
-        let (host_nodes, flags, kept) = Default::default();
-        let resources = Some(Resources { replays, host_nodes, flags, kept });
-        let shared = self.device.gpu().shared();
-        shared.postpone(Self { resources, device: self.device.clone() });
-        shared.run_deferred();
     }
 
     fn last_replay(&self) -> Option<Ticket> {

@@ -318,14 +318,13 @@ impl Parts {
             // Another thread may have held any lock at the fork.
             std::mem::forget((resource, memory));
         } else if resource.is_tracked() {
-            let (origin, tracker) = resource.into_tracked();
-            let open = origin.capture().filter(|_| origin.gpu().shared().may_tear_down());
-            let open = open.cloned();
+            let open = resource.origin().capture().filter(|_| shared.may_tear_down()).cloned();
             match open.as_ref().and_then(|capture| Some((capture.enter().ok()?, capture))) {
-                Some((_recording, capture)) => {
-                    Captured::free_temporary(capture, tracker, memory, origin)
+                Some((_recording, capture)) => Captured::free_temporary(capture, resource, memory),
+                None => {
+                    let (origin, tracker) = resource.into_tracked();
+                    tracker.free_when_unreferenced(memory, origin);
                 }
-                None => tracker.free_when_unreferenced(memory, origin),
             }
         } else if shared.may_tear_down() {
             let (origin, last_use) = resource.into_untracked();

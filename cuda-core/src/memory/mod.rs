@@ -24,9 +24,10 @@ pub use frozen::Frozen;
 pub(crate) use listener::FreeListener;
 pub(crate) use order::{
     Access, Blocked, Captured, Holdings, Liveness, Loan, OpenBody, ReplayLock, Replays, Resource,
-    Runs, Token, Use, UseLog, note_discard,
+    Runs, Token, Use, note_discard,
 };
-pub(crate) use order::{Engine, PeerUse};
+pub(crate) use order::{CapturedUses, EdgeStart, LastUses, NodeNumber, Segments};
+pub(crate) use order::{Engine, PeerUse, PeerUses};
 pub(crate) use owners::Leases;
 pub use resource::MemoryResource;
 pub(crate) use split::Whole;

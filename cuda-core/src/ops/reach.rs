@@ -9,7 +9,7 @@ use cuda_driver::{Access, DeviceId};
 use crate::base::RwGuard;
 use crate::base::{Error, MemoryKind, Result};
 pub(crate) use crate::memory::Engine;
-use crate::memory::{Allocation, PeerUse, Use};
+use crate::memory::{Allocation, PeerUse, PeerUses, Use};
 use crate::runtime::{Device, Stream};
 
 /// Memory, and what an operation does with it.
@@ -94,9 +94,9 @@ impl Stream {
     ///
     /// # Safety
     /// The graph holds the memory of `uses`.
-    pub(crate) unsafe fn check_grants(&self, uses: &[PeerUse]) -> Result<()> {
+    pub(crate) unsafe fn check_grants(&self, uses: &PeerUses) -> Result<()> {
         let own = self.device().id();
-        for &peer_use in uses.iter().filter(|it| it.device == own) {
+        for peer_use in uses.iter().filter(|it| it.device == own) {
             // SAFETY: held memory keeps its pool.
             if !unsafe { self.is_granted(peer_use)? } {
                 return Err(Error::invalid(format!(

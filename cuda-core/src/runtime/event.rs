@@ -11,6 +11,7 @@ use super::{Device, Stream};
 use crate::base::{Epoch, Error, ErrorKind, Result, close};
 use crate::context::{Fallible, Need, Teardown, Ticket, Timeline};
 use crate::graph::capture::{Capture, SharedEvent};
+use crate::memory::EdgeStart;
 
 /// A marker in a stream, to wait for or to time. It counts as finished until it is recorded.
 ///
@@ -35,6 +36,8 @@ pub struct Event {
     for_branches: Option<SharedEvent>,
     /// The capture in which it was last recorded. Outside that, it marks nothing unless it is timed.
     capture: Option<Arc<Capture>>,
+    /// Its place in that capture.
+    edge: Option<EdgeStart>,
     /// The work that it marks, so that a wait for it shows how far that stream has got.
     marked: Option<(Weak<Timeline>, Epoch)>,
     /// What that work depends on that may fail.
@@ -82,6 +85,7 @@ impl Event {
             timed,
             for_branches: None,
             capture: None,
+            edge: None,
             marked: None,
             dependencies: Vec::new(),
             is_exposed: AtomicBool::new(flags.contains(EventFlags::INTERPROCESS)),
@@ -109,6 +113,8 @@ impl Event {
         }
         // A time that is taken once, outside the graph, would pass for that of each replay.
         let _operation = if self.timed { stream.begin_work()? } else { stream.begin()? };
+        let edge = stream.capture().map(|capture| capture.used.start_edge(stream));
+        self.edge = None;
         let epoch = stream.timeline().end_epoch();
         let linked = self.capture.clone().filter(|last| last.events.has(&self.raw));
         match (stream.capture(), linked) {
@@ -126,6 +132,7 @@ impl Event {
         self.marked = Some((Arc::downgrade(stream.timeline()), epoch));
         self.dependencies = Ticket::new(stream.timeline(), epoch).dependencies();
         self.capture = stream.capture().cloned();
+        self.edge = edge;
         Ok(())
     }
 
@@ -232,7 +239,11 @@ impl Stream {
         if !event.dependencies.is_empty() {
             self.timeline().depend_on(event.dependencies.iter().cloned());
         }
-        Ok(self.queue().raw().wait_event(raw)?)
+        self.queue().raw().wait_event(raw)?;
+        if let Some((capture, edge)) = self.capture().zip(event.edge.as_ref()) {
+            capture.used.end_edge(edge, self);
+        }
+        Ok(())
     }
 }
 

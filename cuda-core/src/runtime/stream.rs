@@ -231,15 +231,16 @@ impl Stream {
     /// Makes later work wait for what `other` has queued so far. The host does not wait.
     pub fn wait(&self, other: &Stream) -> Result<()> {
         let operation = self.begin()?;
-        if let (Operation::Recorded(ours, _), Some(theirs)) = (&operation, other.capture())
-            && !Arc::ptr_eq(ours, theirs)
-        {
-            return Err(Error::of(
+        match (&operation, other.capture()) {
+            (Operation::Recorded(ours, _), Some(theirs)) if Arc::ptr_eq(ours, theirs) => {
+                ours.used.add_edge(other, self)
+            }
+            (Operation::Recorded(..), Some(_)) => Err(Error::of(
                 ErrorKind::Capture,
                 "a wait cannot cross into another capture or body",
-            ));
+            )),
+            _ => self.queue().follow(other.queue()),
         }
-        self.queue().follow(other.queue())
     }
 
     /// A new stream that starts after the work queued so far. [`Stream::wait`] joins it again.

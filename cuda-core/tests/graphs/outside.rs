@@ -102,13 +102,12 @@ fn each_replay_records_the_timed_events_of_its_capture(rig: Rig) -> Result<()> {
 }
 
 #[rstest]
-fn what_a_capture_writes_or_allocates_is_neither_split_nor_frozen(rig: Rig) -> Result<()> {
+fn what_a_capture_writes_or_allocates_is_not_frozen(rig: Rig) -> Result<()> {
     let (stream, _) = set_up(&rig)?;
     let mut written = stream.zeros::<u32>(LEN)?;
     let (mut graph, both) = Graph::builder(stream.device()).capture_with(|capture| {
         capture.fill(&mut written, 1)?;
-        let refuse =
-            |it: Buffer<u32>| *it.freeze().unwrap_err().value.split([1]).unwrap_err().value;
+        let refuse = |it: Buffer<u32>| *it.freeze().unwrap_err().value;
         capture.upload(&[1; LEN]).map(|temporary| [written, temporary].map(refuse))
     })?;
     graph.replay(&stream)?;

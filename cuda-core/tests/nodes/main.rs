@@ -1,5 +1,7 @@
 //! Tensor maps, partitions, and the nodes of a graph that are more than captured work.
 
+mod change_costs;
+mod changing_holders;
 mod children;
 mod conditionals;
 mod device_waits;
@@ -10,7 +12,10 @@ mod loops;
 mod model;
 mod panics;
 mod partitions;
+mod reuse;
+mod reuse_model;
 mod scheduling;
+mod splitting;
 mod tensor_maps;
 
 use std::fmt::Debug;
@@ -18,6 +23,9 @@ use std::fmt::Debug;
 use cuda_core::{ErrorKind, Result, Stream, Version};
 use cuda_test_utils::Rig;
 use cuda_test_utils::kernels::Kernels;
+
+#[global_allocator]
+static HEAP: cuda_test_utils::CountingAllocator = cuda_test_utils::CountingAllocator;
 
 const LEN: usize = 256;
 

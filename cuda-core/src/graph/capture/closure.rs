@@ -31,6 +31,11 @@ fn with_innermost<R>(capture: Option<Arc<Capture>>, work: impl FnOnce() -> R) ->
 }
 
 impl Capture {
+    /// The capture of the innermost closure that this thread is running.
+    pub(crate) fn innermost() -> Option<Arc<Self>> {
+        if IS_IN_CLOSURE.get() { INNERMOST.with_borrow(Clone::clone) } else { None }
+    }
+
     /// Runs the user's closure, which records.
     pub(crate) fn run_closure<R>(self: &Arc<Self>, closure: impl FnOnce() -> R) -> R {
         with_innermost(Some(self.clone()), closure)

@@ -18,6 +18,7 @@ pub(crate) use nodes::CapturedNodes;
 use rustc_hash::FxHashMap;
 pub(crate) use temporaries::Temporaries;
 
+use crate::arena::CaptureHeap;
 use crate::base::{Error, ErrorKind, FairRwLock, Mutex, Rank, Result, RwGuard};
 use crate::context::{CaptureFlag, Role};
 use crate::memory::Captured;
@@ -50,6 +51,8 @@ pub(crate) struct Capture {
     pub(crate) used: Captured,
     /// Where its temporaries come from.
     pub(crate) temporaries: Mutex<Option<Temporaries>>,
+    /// The memory of those that have been dropped. A body shares its parent's.
+    pub(crate) heap: Arc<CaptureHeap>,
     /// The nodes that are more than captured work.
     pub(crate) nodes: Mutex<CapturedNodes>,
 }
@@ -81,7 +84,8 @@ impl Capture {
             kept: Mutex::new(Rank::Capture, Kept::default()),
             events: CapturedEvents::default(),
             flags: CapturedFlags::default(),
-            used: Captured::default(),
+            used: Captured::new(parent.map(|parent| &parent.used)),
+            heap: parent.map(|parent| parent.heap.clone()).unwrap_or_default(),
             temporaries: Mutex::new(Rank::Capture, None),
         })
     }
@@ -173,7 +177,7 @@ impl Capture {
     pub(crate) fn fork(self: &Arc<Self>, parent: &Stream) -> Result<Stream> {
         let branch = self.new_stream()?;
         // Waiting on a captured event is what brings a stream into a capture.
-        branch.queue().follow(parent.queue())?;
+        self.used.add_edge(parent, &branch)?;
         self.forks.lock().push(branch.clone());
         Ok(branch)
     }

@@ -9,13 +9,14 @@ use super::Capture;
 use crate::base::{Error, ErrorKind, Result};
 use crate::graph::conditional::{ConditionalOrder, Step};
 use crate::graph::host_work::HostNode;
+use crate::memory::NodeNumber;
 use crate::ops::Grid;
 use crate::runtime::Stream;
 
 #[derive(Default)]
 pub(crate) struct CapturedNodes {
     /// The launches that can be changed, by number.
-    pub(in crate::graph) launches: FxHashMap<usize, (GraphNode, Grid)>,
+    pub(in crate::graph) launches: FxHashMap<NodeNumber, (GraphNode, Grid)>,
     /// A child that is embedded twice has its own here twice.
     pub(in crate::graph) host_nodes: Vec<Arc<HostNode>>,
     pub(in crate::graph) has_conditionals: bool,

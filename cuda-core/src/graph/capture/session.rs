@@ -10,7 +10,7 @@ use crate::context::{DeferredDrop, Label};
 use crate::graph::conditional::Step;
 use crate::graph::exec::begin_capture;
 use crate::graph::resources::{Recorded, Resources, Shape};
-use crate::memory::{Holdings, Replays, UseLog};
+use crate::memory::{CapturedUses, OpenBody, Replays};
 use crate::runtime::Stream;
 
 /// Ends the driver's capture however the closure leaves.
@@ -24,8 +24,7 @@ struct Session {
 /// One body of a conditional node, with all that it uses.
 pub(in crate::graph) struct Body {
     pub(in crate::graph) steps: Vec<Step>,
-    pub(in crate::graph) holdings: Holdings,
-    pub(in crate::graph) log: UseLog,
+    pub(in crate::graph) uses: CapturedUses,
 }
 
 /// Records what `work` queues on the stream that it is given. That is in the partition of `outside`.
@@ -52,12 +51,17 @@ pub(in crate::graph) fn record<R, E: From<Error>>(
 /// crashes if that capture is ruined, which any library's wait for the device would do.
 pub(in crate::graph) fn record_body(
     parent: &Arc<Capture>,
+    node: &mut OpenBody<'_>,
     work: impl FnOnce(&Stream) -> Result<()>,
 ) -> Result<Body> {
     let temporaries = parent.temporaries.lock().clone();
     let mut session = Session::begin(parent.new_body(), temporaries, None)?;
+    node.begin_body(&session.capture.used, &session.root);
     let outcome = session.capture.run_closure(|| work(&session.root));
-    let ended = session.end_body();
+    let mut ended = session.end_body();
+    if let Ok(body) = &mut ended {
+        node.end_body(&mut body.uses, &session.root);
+    }
     outcome.and(ended)
 }
 
@@ -93,7 +97,7 @@ impl Session {
         streams.extend(body_streams);
         capture.mark_ended(&streams);
         if let Some(mut share) = self.share.take() {
-            share.take_over(&streams);
+            share.take_over(&streams, &capture.heap);
             capture.keep(&Arc::new(share));
         }
 
@@ -106,8 +110,7 @@ impl Session {
         }
         let problem = captured.problem().or(broken_rule);
         let gpu = self.root.gpu();
-        let (holdings, log) = captured.finish();
-        let replays = Replays::new(gpu.shared(), holdings, log);
+        let replays = Replays::new(gpu.shared(), captured.finish());
         let (flags, offers) = capture.flags.take();
         let resources = Resources { replays, host_nodes, flags, kept: capture.take_kept() };
         let shape = Shape {
@@ -134,10 +137,10 @@ impl Session {
             "a temporary of a conditional node's body must be dropped before the body ends";
         let problem = captured.problem().or(captured.has_temporaries().then_some(escape));
         let mut steps = CapturedNodes::take(capture).steps;
-        let (holdings, log) = captured.finish();
+        let uses = captured.finish();
         outermost.keep_all(&capture.take_kept());
         steps.push(Step::Work(refuse(problem).and(joined).and(graph)?));
-        Ok(Body { steps, holdings, log })
+        Ok(Body { steps, uses })
     }
 }
 

@@ -66,9 +66,12 @@ impl Temporaries {
     ) -> Result<Allocation> {
         let _operation = stream.begin()?;
         let source = capture.temporaries.lock().clone();
-        let allocation = match source {
-            Some(Self::Arena(arena)) => arena.allocate_on(stream, bytes)?,
-            Some(Self::Pool(pool)) => pool.arena().allocate_on(stream, bytes)?,
+        let from_arena = |arena| {
+            capture.heap.allocate(arena, stream, bytes, || capture.used.earlier_than(stream))
+        };
+        let allocation = match &source {
+            Some(Self::Arena(arena)) => from_arena(arena)?,
+            Some(Self::Pool(pool)) => from_arena(pool.arena())?,
             Some(Self::Driver) => {
                 capture.admit_outer_node("the driver's graph memory")?;
                 let address = stream.queue().raw().allocate_from_current_pool(bytes.get())?;

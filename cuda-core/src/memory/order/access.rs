@@ -42,6 +42,15 @@ impl Footprint {
         let starts = (0..self.rows).map(move |row| self.offset + row * self.pitch);
         starts.map(move |start| start..start + self.width).filter(|range| !range.is_empty())
     }
+
+    /// What lies in a part that covers `bytes`, counted from the part's start.
+    pub(super) fn in_part_at(self, bytes: Range<usize>) -> impl Iterator<Item = Self> {
+        self.ranges().filter_map(move |row| {
+            let start = row.start.max(bytes.start);
+            let width = row.end.min(bytes.end).checked_sub(start).filter(|&width| width > 0)?;
+            Some(Self { offset: start - bytes.start, width, pitch: 0, rows: 1, ..self })
+        })
+    }
 }
 
 impl<'a> Access<'a> {
@@ -101,6 +110,13 @@ impl<'a> Access<'a> {
             return Err(Error::invalid("the buffer and the stream belong to different drivers"));
         }
         Ok(())
+    }
+
+    /// Whether it would be refused for what the memory holds, were nothing written first.
+    pub(super) fn may_lack_contents(&self) -> bool {
+        let mut tracked = self.resource().lock();
+        let contents = tracked.contents();
+        contents.has_lost() || (self.footprint.coverage == Coverage::All && !contents.is_whole())
     }
 
     /// Whether a graph may be given this use now.

@@ -1,86 +1,94 @@
 //! What the operations of an open capture have used so far.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 use super::accesses::Accesses;
+use super::branches::{Branches, EdgeStart, Segments};
 use super::groups::MemberId;
-use super::holdings::{Hold, Part, Users};
-use super::{ASLEEP, Access, Blocked, Holdings, Resource, Runs, Tracker, Use, UseLog};
-use crate::base::{Epoch, ErrorKind, FairRwLock, Mutex, Rank, Result, RwGuard};
-use crate::context::{Pass, StreamId, Tickets};
+use super::holdings::Hold;
+use super::temporaries::{Dropped, Temporary};
+use super::users::{NodeNumber, NodeSlots, Users};
+use super::{ASLEEP, Access, Holdings, Runs, Use, UseLog};
+use crate::base::{Epoch, FairRwLock, Mutex, Rank, Result, RwGuard};
+use crate::context::{Pass, StreamId};
 use crate::graph::capture::Capture;
-use crate::memory::free::Memory;
 use crate::runtime::Stream;
 
-const IN_CAPTURE: Blocked = Blocked(
-    ErrorKind::Capture,
-    "a graph's temporary can be used only in its own capture until that has ended",
-);
-
 pub(crate) struct Captured {
-    contents: Mutex<CapturedState>,
+    pub(super) contents: Mutex<CapturedState>,
     /// Each open body shares it, and lets go under the lock above.
-    open_bodies: FairRwLock,
-}
-
-impl Default for Captured {
-    fn default() -> Self {
-        Self {
-            contents: Mutex::new(Rank::Capture, CapturedState::default()),
-            open_bodies: FairRwLock::default(),
-        }
-    }
+    pub(super) open_bodies: FairRwLock,
 }
 
 #[derive(Default)]
-struct CapturedState {
-    used: FxHashMap<MemberId, Used>,
-    log: UseLog,
-    /// The branch of each launch that can be changed.
-    launches: Vec<StreamId>,
-    /// Whether the last of those is being recorded.
-    is_in_launch: bool,
+pub(super) struct CapturedState {
+    pub(super) used: FxHashMap<MemberId, Used>,
+    pub(super) branches: Branches,
+    pub(super) log: UseLog,
+    /// The nodes that can be changed, with their slots left empty.
+    pub(super) nodes: FxHashMap<NodeNumber, NodeSlots>,
+    /// Whether one of those is being recorded.
+    is_in_node: bool,
     /// Temporaries that were dropped while a body was open. A loop may use them on its next turn.
-    dropped: Vec<Dropped>,
+    pub(super) dropped: Vec<Dropped>,
     /// A mistake that no call could report, for which the capture fails at its end.
     problem: Option<&'static str>,
 }
 
-struct Used {
-    hold: Hold,
+pub(super) struct Used {
+    pub(super) hold: Hold,
     /// Uses from before the graph are ordered at each replay, so branches that only read stay
     /// parallel.
-    branches: Accesses,
-    users: SmallVec<[(User, Use); 1]>,
-    is_temporary: bool,
+    pub(super) branches: Accesses,
+    pub(super) users: UserList,
+    pub(super) temporary: Option<Temporary>,
 }
 
+pub(super) type UserList = SmallVec<[(User, Use); 1]>;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum User {
-    Launch(usize),
+pub(super) enum User {
+    /// That operand of a node that can be changed.
+    Slot(NodeNumber, usize),
     Branch(StreamId),
 }
 
-struct Dropped {
-    tracker: Arc<Tracker>,
-    memory: Memory,
-    origin: Stream,
+/// All that a capture or a body has used.
+pub(crate) struct CapturedUses {
+    pub(crate) holdings: Holdings,
+    pub(super) log: UseLog,
+    /// They are left out unless some node can be changed.
+    users: FxHashMap<MemberId, UserList>,
+    temporaries: Vec<MemberId>,
+    nodes: FxHashMap<NodeNumber, NodeSlots>,
+    segments: Segments,
 }
 
 /// Exists from before a conditional node's bodies are recorded until the node is in the graph.
-pub(crate) struct OpenBody<'a>(&'a Capture, Option<RwGuard<'a>>);
+pub(crate) struct OpenBody<'a> {
+    capture: &'a Capture,
+    branch: StreamId,
+    /// What came before the node, and its bodies so far. No two of those run at once.
+    earlier: Segments,
+    guard: Option<RwGuard<'a>>,
+}
 
 impl Used {
-    fn order(&mut self, branch: &Stream, usage: Use) -> Result<()> {
-        let mut earlier = self.branches.before(branch.id(), usage);
-        earlier.try_for_each(|ticket| branch.queue().wait_for(ticket))?;
-        drop(earlier);
+    pub(super) fn order(&mut self, all: &mut Branches, branch: &Stream, usage: Use) -> Result<()> {
+        for ticket in self.branches.before(branch.id(), usage) {
+            all.add_edge(ticket, branch.queue())?;
+        }
         self.branches.admit(branch.timeline(), Epoch::OPEN, usage);
         Ok(())
+    }
+
+    fn add_user(&mut self, user: User, usage: Use) {
+        if !self.users.iter().rev().take(4).any(|known| *known == (user, usage)) {
+            self.users.push((user, usage));
+        }
     }
 }
 
@@ -92,63 +100,49 @@ impl CapturedState {
         id: MemberId,
         usage: Use,
         hold: impl Fn() -> Hold,
-    ) -> Result<()> {
-        let hold = || {
-            let hold = hold();
-            hold.tracker.state.lock().open_writers += usize::from(usage == Use::Write);
-            hold
-        };
-        let (branches, users, is_temporary) = Default::default();
+    ) -> Result<&mut Used> {
+        let hold = || hold().of_open_capture();
         let used = self.used.entry(id).or_insert_with(|| Used {
             hold: hold(),
-            branches,
-            users,
-            is_temporary,
+            branches: Accesses::default(),
+            users: UserList::new(),
+            temporary: None,
         });
         if usage > used.hold.usage() {
             used.hold = hold();
         }
-        let launch = self.is_in_launch.then(|| User::Launch(self.launches.len() - 1));
-        let user = (launch.unwrap_or(User::Branch(branch.id())), usage);
-        if !used.users.iter().rev().take(4).any(|known| *known == user) {
-            used.users.push(user);
+        used.order(&mut self.branches, branch, usage)?;
+        self.branches.note_use(branch.id());
+        if let Some(temporary) = &mut used.temporary {
+            temporary.note_use(branch.timeline(), self.branches.open_segment(branch.id()));
         }
-        used.order(branch, usage)
+        Ok(used)
     }
 
-    fn users(&self) -> Users {
-        let mut parts = Vec::from_iter(self.launches.iter().copied().map(Part::new));
-        let mut branches = FxHashMap::default();
-        for (&id, used) in &self.used {
-            for &(user, usage) in &used.users {
-                let part = match user {
-                    User::Launch(index) => &mut parts[index],
-                    User::Branch(it) => branches.entry(it).or_insert_with(|| Part::new(it)),
-                };
-                part.add(id, usage);
-            }
-        }
-        parts.extend(branches.into_values());
-        let temporaries = self.used.iter().filter(|(_, used)| used.is_temporary);
-        Users { parts, temporaries: temporaries.map(|(&id, _)| id).collect() }
+    fn add_held(&mut self, branch: &Stream, hold: &Hold) -> Result<&mut Used> {
+        self.add(branch, hold.tracker.id(), hold.usage(), || hold.share(hold.usage()))
     }
 }
 
 impl Captured {
-    /// Keep the pass until the operation is recorded, since the driver looks its addresses up.
+    pub(crate) fn new(parent: Option<&Self>) -> Self {
+        let branches = parent.map(|parent| parent.contents.lock().branches.for_body());
+        let state = CapturedState { branches: branches.unwrap_or_default(), ..Default::default() };
+        Self { contents: Mutex::new(Rank::Capture, state), open_bodies: FairRwLock::default() }
+    }
+
+    /// Keep the pass until the operation is recorded, since the driver looks its addresses up. If
+    /// `epoch` is open, the branch's later work may use the memory too.
     pub(super) fn declare(
         capture: &Capture,
         branch: &Stream,
         access: Access<'_>,
+        epoch: Epoch,
     ) -> Result<Option<Pass>> {
         let resource = access.resource();
         let usage = access.usage;
-        let id = resource.tracker().id();
-        let made_it = |capture: &Capture| {
-            capture.used.contents.lock().used.get(&id).is_some_and(|it| it.is_temporary)
-        };
         let mut pass = None;
-        let is_temporary = made_it(capture) || capture.ancestors().any(|capture| made_it(capture));
+        let is_temporary = Self::is_temporary(capture, resource);
         if !is_temporary {
             access.check_can_be_held()?;
             // A sleep waits for the streams that a gate knows, which it cannot do for a branch.
@@ -156,79 +150,113 @@ impl Captured {
             pass = resource.gate().map(|gate| gate.enter(outside).ok_or(ASLEEP)).transpose()?;
         }
         let mut contents = capture.used.contents.lock();
-        contents.add(branch, id, usage, || Hold::new(resource, usage))?;
-        if !is_temporary && contents.is_in_launch {
-            contents.log.add_to_last_launch(&access);
-        } else if !is_temporary {
-            contents.log.add_use(&access);
+        let is_in_node = contents.is_in_node;
+        let id = resource.tracker().id();
+        let used = contents.add(branch, id, usage, || Hold::new(resource, usage))?;
+        if let Some(temporary) = &mut used.temporary {
+            temporary.is_exposed |= epoch == Epoch::OPEN;
+        }
+        if !is_in_node {
+            used.add_user(User::Branch(branch.id()), usage);
+            if !is_temporary {
+                contents.log.add_use(&access);
+            }
         }
         Ok(pass)
     }
 
-    /// Declares all that a body or another graph uses, for one node on `branch`.
-    pub(crate) fn declare_all(&self, branch: &Stream, holdings: &Holdings) -> Result<()> {
+    /// Declares all that another graph uses, for one node on `branch`.
+    pub(crate) fn add_child(&self, branch: &Stream, held: &Holdings, log: &UseLog) -> Result<()> {
         let mut contents = self.contents.lock();
-        holdings.holds.iter().try_for_each(|hold| {
-            contents.add(branch, hold.tracker.id(), hold.usage(), || hold.share(hold.usage()))
-        })
+        for hold in held.iter() {
+            contents.add_held(branch, hold)?.add_user(User::Branch(branch.id()), hold.usage());
+        }
+        contents.log.add_child(log);
+        Ok(())
     }
 
-    /// Notes the order of the uses that [`Captured::declare_all`] was given for one node.
-    pub(crate) fn log_choice(&self, arms: Vec<UseLog>, runs: Runs) {
-        self.contents.lock().log.add_choice(arms, runs);
-    }
-
-    /// Puts what `launch` declares down to a launch that can be changed, and returns its number.
-    /// The caller is editing the capture.
-    pub(crate) fn changeable<R>(
+    /// Declares all that the bodies of one node on `branch` use.
+    pub(crate) fn add_bodies<'a>(
         &self,
         branch: &Stream,
-        launch: impl FnOnce() -> Result<R>,
-    ) -> Result<(usize, R)> {
+        bodies: impl IntoIterator<Item = &'a mut CapturedUses>,
+        runs: Runs,
+    ) -> Result<()> {
         let mut contents = self.contents.lock();
-        let index = contents.launches.len();
-        contents.launches.push(branch.id());
-        contents.log.add_launch();
-        contents.is_in_launch = true;
-        drop(contents);
-        let outcome = launch();
-        self.contents.lock().is_in_launch = false;
-        outcome.map(|value| (index, value))
-    }
-
-    /// Notes memory that has just been allocated on one of the capture's streams.
-    pub(crate) fn add_temporary(&self, resource: &Resource) {
-        // What the heap knew of its last use was in this graph's terms, not the home stream's.
-        resource.take_last_use();
-        // Its addresses may be an earlier temporary's too, so every replay counts as writing it.
-        let hold = Hold::new(resource, Use::Write);
-        let mut branches = Accesses::default();
-        resource.set_blocked(Some(IN_CAPTURE));
-        branches.admit(resource.origin().timeline(), Epoch::OPEN, Use::Write);
-        let users = smallvec![(User::Branch(resource.origin().id()), Use::Write)];
-        let used = Used { hold, branches, users, is_temporary: true };
-        self.contents.lock().used.insert(resource.tracker().id(), used);
-    }
-
-    /// A temporary that is dropped during its capture is free for the rest of the graph to reuse.
-    pub(in crate::memory) fn free_temporary(
-        capture: &Capture,
-        tracker: Arc<Tracker>,
-        memory: Memory,
-        origin: Stream,
-    ) {
-        let dropped = Dropped { tracker, memory, origin };
-        let mut contents = capture.used.contents.lock();
-        if capture.used.open_bodies.holders() > 0 {
-            return contents.dropped.push(dropped);
+        let mut logs = Vec::new();
+        for body in bodies {
+            for hold in body.holdings.iter() {
+                let used = contents.add_held(branch, hold)?;
+                match body.users.remove(&hold.tracker.id()) {
+                    Some(users) => used.users.extend(users),
+                    None => used.add_user(User::Branch(branch.id()), hold.usage()),
+                }
+            }
+            contents.nodes.extend(body.nodes.drain());
+            logs.push(std::mem::take(&mut body.log));
         }
-        drop(contents);
-        dropped.free(capture);
+        contents.log.add_choice(logs, runs);
+        Ok(())
     }
 
-    pub(crate) fn open_body(capture: &Capture) -> Result<OpenBody<'_>> {
+    /// Runs `record`, which declares the uses among `slots`, for a node that can be changed. The
+    /// caller is editing the capture.
+    pub(crate) fn add_node<R>(
+        capture: &Capture,
+        branch: &Stream,
+        number: NodeNumber,
+        slots: &[Option<Access<'_>>],
+        record: impl FnOnce() -> Result<R>,
+    ) -> Result<R> {
+        let is_logged = |access: &Access<'_>| !Self::is_temporary(capture, access.resource());
+        let logged = Vec::from_iter(slots.iter().map(|slot| slot.filter(is_logged)));
+        capture.used.contents.lock().is_in_node = true;
+        let outcome = record();
+        let mut contents = capture.used.contents.lock();
+        contents.is_in_node = false;
+        let value = outcome?;
+        for (slot, access) in slots.iter().enumerate() {
+            if let Some(access) = access
+                && let Some(used) = contents.used.get_mut(&access.resource().tracker().id())
+            {
+                used.users.push((User::Slot(number, slot), access.usage));
+            }
+        }
+        let node = NodeSlots { branch: branch.id(), slots: vec![None; slots.len()] };
+        contents.nodes.insert(number, node);
+        contents.log.add_node(number, &logged);
+        Ok(value)
+    }
+
+    /// Call before recording an event on `from`.
+    pub(crate) fn start_edge(&self, from: &Stream) -> EdgeStart {
+        self.contents.lock().branches.start_edge(from.id())
+    }
+
+    /// Call once `to` has been made to wait for that event.
+    pub(crate) fn end_edge(&self, start: &EdgeStart, to: &Stream) {
+        self.contents.lock().branches.end_edge(start, to.queue());
+    }
+
+    /// Makes one branch wait for what another has been given so far.
+    pub(crate) fn add_edge(&self, from: &Stream, to: &Stream) -> Result<()> {
+        let start = self.start_edge(from);
+        to.queue().follow(from.queue())?;
+        self.end_edge(&start, to);
+        Ok(())
+    }
+
+    /// What the next work on `branch` follows.
+    pub(crate) fn earlier_than(&self, branch: &Stream) -> Segments {
+        self.contents.lock().branches.earlier_than(branch.id()).clone()
+    }
+
+    /// For a conditional node on `branch`.
+    pub(crate) fn open_body<'a>(capture: &'a Capture, branch: &Stream) -> Result<OpenBody<'a>> {
         let _recording = capture.begin_operation()?;
-        Ok(OpenBody(capture, Some(capture.used.open_bodies.shared())))
+        let earlier = capture.used.start_edge(branch).earlier;
+        let guard = Some(capture.used.open_bodies.shared());
+        Ok(OpenBody { capture, branch: branch.id(), earlier, guard })
     }
 
     /// For a sealed capture, in which other threads may still be recording bodies.
@@ -244,68 +272,90 @@ impl Captured {
         self.contents.lock().problem
     }
 
-    pub(crate) fn has_temporaries(&self) -> bool {
-        self.contents.lock().used.values().any(|used| used.is_temporary)
-    }
-
-    /// Lets the temporaries that have outlived the capture be used outside it.
-    pub(crate) fn release_temporaries(&self) {
-        for Used { hold, .. } in self.contents.lock().used.values().filter(|used| used.is_temporary)
-        {
-            hold.tracker.set_blocked(&mut hold.tracker.state.lock(), None);
-        }
-    }
-
     /// Takes all that a sealed capture has used.
-    pub(crate) fn finish(&self) -> (Holdings, UseLog) {
+    pub(crate) fn finish(&self) -> CapturedUses {
         let mut contents = self.contents.lock();
-        let users = (!contents.launches.is_empty()).then(|| Box::new(contents.users()));
         let used = std::mem::take(&mut contents.used);
-        let log = std::mem::take(&mut contents.log);
-        drop(contents);
-        let end = |Used { hold, is_temporary, .. }| {
-            if !is_temporary && hold.usage() == Use::Write {
-                let writers = &mut hold.tracker.state.lock().open_writers;
-                *writers = writers.saturating_sub(1);
-            }
-            hold
+        let mut uses = CapturedUses {
+            holdings: Holdings::default(),
+            log: std::mem::take(&mut contents.log),
+            users: FxHashMap::default(),
+            temporaries: Vec::new(),
+            nodes: std::mem::take(&mut contents.nodes),
+            segments: contents.branches.finish(),
         };
-        (Holdings { holds: used.into_values().map(end).collect(), users }, log)
+        drop(contents);
+        for (id, Used { hold, users, temporary, .. }) in used {
+            match temporary {
+                Some(_) => uses.temporaries.push(id),
+                None => hold.end_capture(),
+            }
+            if !uses.nodes.is_empty() {
+                uses.users.insert(id, users);
+            }
+            uses.holdings.insert(hold);
+        }
+        uses
     }
 }
 
-impl Dropped {
-    fn free(self, capture: &Capture) {
-        let Self { tracker, memory, origin } = self;
-        let used = capture.used.contents.lock().used.remove(&tracker.id());
-        match used.map_or(Ok(()), |mut used| used.order(&origin, Use::Write)) {
-            Ok(()) => memory.free_and_report(origin, None, &Tickets::new()),
-            Err(error) => {
-                // Its users are not ordered, so it is never reused, and goes with the graph.
-                capture.keep(&tracker);
-                origin.gpu().report(Err(error));
-                tracker.free_when_unreferenced(memory, origin);
+impl CapturedUses {
+    pub(super) fn take_users(&mut self) -> Users {
+        let mut users = Users::new(std::mem::take(&mut self.nodes));
+        for (member, list) in self.users.drain() {
+            for (user, usage) in list {
+                match user {
+                    User::Slot(node, slot) => users.fill_slot(node, slot, member, usage),
+                    User::Branch(branch) => users.add(member, branch, usage),
+                }
             }
+        }
+        for member in self.temporaries.drain(..) {
+            users.mark_temporary(member);
+        }
+        users
+    }
+}
+
+impl OpenBody<'_> {
+    /// Call before recording a body on `root`, so that it may reuse the temporaries before it.
+    pub(crate) fn begin_body(&self, body: &Captured, root: &Stream) {
+        body.contents.lock().branches.earlier_than(root.id()).extend(&self.earlier);
+    }
+
+    /// From here on, the work on `root` counts as that of the node's own branch.
+    pub(crate) fn end_body(&mut self, uses: &mut CapturedUses, root: &Stream) {
+        self.earlier.extend(&uses.segments);
+        for (user, _) in uses.users.values_mut().flatten() {
+            if *user == User::Branch(root.id()) {
+                *user = User::Branch(self.branch);
+            }
+        }
+        for node in uses.nodes.values_mut().filter(|node| node.branch == root.id()) {
+            node.branch = self.branch;
         }
     }
 }
 
 impl Drop for OpenBody<'_> {
     fn drop(&mut self) {
-        if self.0.outside().driver().is_forked() {
-            return std::mem::forget(self.1.take());
+        if self.capture.outside().driver().is_forked() {
+            return std::mem::forget(self.guard.take());
         }
+        let captured = &self.capture.used;
         // With no pass, the capture is sealed, and its end is waiting for this.
-        let _pass = self.0.enter();
+        let _pass = self.capture.enter();
+        // The node is in the graph by now, or else its bodies never run.
+        captured.contents.lock().branches.earlier_than(self.branch).extend(&self.earlier);
         loop {
-            let mut contents = self.0.used.contents.lock();
-            if self.0.used.open_bodies.holders() > 1 || contents.dropped.is_empty() {
-                return drop(self.1.take());
+            let mut contents = captured.contents.lock();
+            if captured.open_bodies.holders() > 1 || contents.dropped.is_empty() {
+                return drop(self.guard.take());
             }
             let dropped = std::mem::take(&mut contents.dropped);
             drop(contents);
             for temporary in dropped {
-                temporary.free(self.0);
+                temporary.free(self.capture);
             }
         }
     }

@@ -6,6 +6,9 @@
 //! A graph is *attached* to a group while nothing has conflicted with it there since its last
 //! replay. A conflicting use takes that replay's ticket, and leaves the group *stale* for the graph.
 //! A replay looks only at its stale groups, and a use only at the attached graphs.
+//!
+//! Groups split and merge as graphs come, change and go, so that no two have the same holders. A group
+//! accounts for the last replay of each holder, so a merge need carry over only direct uses and blocks.
 
 use std::sync::Arc;
 
@@ -18,10 +21,10 @@ use crate::base::Epoch;
 use crate::context::{Progress, StreamId, Ticket, Tickets};
 
 /// The address of a tracker, which the graphs that hold it keep from being reused.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) struct MemberId(pub(super) usize);
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) struct GraphId(u64);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -30,16 +33,27 @@ struct GroupId(u64);
 /// What one direct operation does to resources that graphs hold.
 pub(super) type Uses = SmallVec<[(MemberId, Use); 4]>;
 
+/// Sorted by graph.
+type Holders = Vec<(GraphId, Use)>;
+
 pub(super) struct Groups<P> {
     members: FxHashMap<MemberId, GroupId>,
     groups: FxHashMap<GroupId, ResourceGroup<P>>,
+    by_holders: FxHashMap<Holders, GroupId>,
     graphs: FxHashMap<GraphId, GraphState<P>>,
+    former: FxHashMap<MemberId, FormerHolders<P>>,
     last_id: u64,
+}
+
+/// The graphs that have let go of a member while a replay may still use it.
+struct FormerHolders<P> {
+    count: usize,
+    replays: Accesses<P>,
 }
 
 struct ResourceGroup<P> {
     size: usize,
-    holders: FxHashMap<GraphId, Use>,
+    holders: Holders,
     /// The attached graphs: some that read, or one that writes.
     readers: Vec<GraphId>,
     writer: Option<GraphId>,
@@ -52,14 +66,15 @@ struct ResourceGroup<P> {
 
 struct GraphState<P> {
     groups: FxHashMap<GroupId, Use>,
+    /// It may name groups that are gone.
     stale: Vec<(GroupId, Use)>,
     last_replay: Option<Ticket<P>>,
 }
 
 impl<P> Default for Groups<P> {
     fn default() -> Self {
-        let (members, groups, graphs) = Default::default();
-        Self { members, groups, graphs, last_id: 0 }
+        let (members, groups, by_holders, graphs, former) = Default::default();
+        Self { members, groups, by_holders, graphs, former, last_id: 0 }
     }
 }
 
@@ -67,6 +82,12 @@ impl<P: Progress> ResourceGroup<P> {
     fn new() -> Self {
         let (holders, readers, writer, replays, direct, blocks) = Default::default();
         Self { size: 0, holders, readers, writer, replays, direct, blocks }
+    }
+
+    fn remove_holder(&mut self, graph: GraphId) {
+        self.holders.retain(|&(holder, _)| holder != graph);
+        self.readers.retain(|&reader| reader != graph);
+        self.writer.take_if(|writer| *writer == graph);
     }
 
     /// Detaches the graphs that conflict with `usage`.
@@ -83,27 +104,12 @@ impl<P: Progress> ResourceGroup<P> {
     }
 }
 
+/// Changes of who holds what.
 impl<P: Progress> Groups<P> {
-    /// Adds a graph, and splits each group of which it holds only a part.
-    pub(super) fn add_graph(&mut self, held: impl Iterator<Item = (MemberId, Use)>) -> GraphId {
-        let mut parts: FxHashMap<_, Vec<_>> = FxHashMap::default();
-        for (member, usage) in held {
-            let part = (self.members.get(&member).copied(), usage == Use::Write);
-            parts.entry(part).or_default().push(member);
-        }
+    pub(super) fn add_graph(&mut self) -> GraphId {
         let id = GraphId(self.next_id());
-        let mut groups = FxHashMap::default();
-        for ((old, is_written), members) in parts {
-            let group = match old {
-                Some(old) if self.groups[&old].size == members.len() => old,
-                _ => self.split_off(old, &members),
-            };
-            let usage = if is_written { Use::Write } else { Use::Read };
-            self.groups.entry(group).and_modify(|group| _ = group.holders.insert(id, usage));
-            groups.insert(group, usage);
-        }
-        let stale = groups.iter().map(|(&group, &usage)| (group, usage)).collect();
-        self.graphs.insert(id, GraphState { groups, stale, last_replay: None });
+        let (groups, stale, last_replay) = Default::default();
+        self.graphs.insert(id, GraphState { groups, stale, last_replay });
         id
     }
 
@@ -112,11 +118,93 @@ impl<P: Progress> Groups<P> {
         self.last_id
     }
 
-    fn split_off(&mut self, old: Option<GroupId>, members: &[MemberId]) -> GroupId {
+    /// Makes a graph a holder of these members. Call [`Groups::note_use`] for their earlier direct uses.
+    pub(super) fn hold(&mut self, graph: GraphId, held: impl Iterator<Item = (MemberId, Use)>) {
+        let mut parts: FxHashMap<_, Vec<_>> = FxHashMap::default();
+        for (member, usage) in held {
+            parts.entry((self.members.get(&member).copied(), usage)).or_default().push(member);
+        }
+        for ((old, usage), members) in parts {
+            let id = match old {
+                Some(old) if self.groups[&old].size == members.len() => {
+                    self.by_holders.remove(&self.groups[&old].holders);
+                    old
+                }
+                _ => self.split_off(old, &members, graph),
+            };
+            let group = self.groups.get_mut(&id).expect("the group has just been chosen");
+            let place = group.holders.partition_point(|&(holder, _)| holder < graph);
+            group.holders.insert(place, (graph, usage));
+            let state = self.graphs.get_mut(&graph).expect("a holder exists");
+            state.groups.insert(id, usage);
+            state.stale.push((id, usage));
+            if let Some(last) = state.last_replay.clone() {
+                group.detach(id, usage, &mut self.graphs);
+                group.replays.record(&last.timeline, last.epoch, usage);
+            }
+            self.merge_with_equal(id, &members);
+            for member in members {
+                let former = self.former.get(&member).map(|former| former.replays.clone());
+                for (ticket, theirs) in former.iter().flat_map(Accesses::iter) {
+                    self.note_use(member, theirs, &ticket.timeline, ticket.epoch);
+                }
+            }
+        }
+    }
+
+    /// Leaves a member out of the graph's later replays. If this returns a replay, other uses go on
+    /// waiting for that until [`Groups::forget_former_holder`].
+    pub(super) fn let_go(
+        &mut self,
+        graph: GraphId,
+        member: MemberId,
+        usage: Use,
+    ) -> Option<Ticket<P>> {
+        let id = self.split_off(self.members.get(&member).copied(), &[member], graph);
+        self.merge_with_equal(id, &[member]);
+        let last = self.last_replay(graph)?;
+        let new = || FormerHolders { count: 0, replays: Accesses::default() };
+        let former = self.former.entry(member).or_insert_with(new);
+        former.count += 1;
+        former.replays.record(&last.timeline, last.epoch, usage);
+        self.note_use(member, usage, &last.timeline, last.epoch);
+        Some(last)
+    }
+
+    pub(super) fn forget_former_holder(&mut self, member: MemberId) {
+        match self.former.get_mut(&member) {
+            Some(former) if former.count > 1 => former.count -= 1,
+            _ => _ = self.former.remove(&member),
+        }
+    }
+
+    /// Its last replay has finished.
+    pub(super) fn remove_graph(&mut self, graph: GraphId, held: impl Iterator<Item = MemberId>) {
+        self.graphs.remove(&graph);
+        let mut parts: FxHashMap<_, Vec<_>> = FxHashMap::default();
+        for member in held {
+            parts.entry(self.members[&member]).or_default().push(member);
+        }
+        for (id, members) in parts {
+            let group = self.groups.get_mut(&id).expect("a member's group exists");
+            self.by_holders.remove(&group.holders);
+            group.remove_holder(graph);
+            self.merge_with_equal(id, &members);
+        }
+    }
+
+    /// Moves members of `old` to a new group in the same state, which `except` does not hold.
+    fn split_off(
+        &mut self,
+        old: Option<GroupId>,
+        members: &[MemberId],
+        except: GraphId,
+    ) -> GroupId {
         let id = GroupId(self.next_id());
         let mut new = ResourceGroup { size: members.len(), ..ResourceGroup::new() };
         self.members.extend(members.iter().map(|&member| (member, id)));
-        if let Some(old) = old.and_then(|old| self.groups.get_mut(&old)) {
+        if let Some(old_id) = old {
+            let old = self.groups.get_mut(&old_id).expect("a member's group exists");
             old.size -= members.len();
             new.blocks.extend(old.blocks.extract_if(.., |(member, _)| self.members[member] == id));
             new.holders = old.holders.clone();
@@ -124,35 +212,70 @@ impl<P: Progress> Groups<P> {
             new.writer = old.writer;
             new.replays = old.replays.clone();
             new.direct = old.direct.clone();
+            if old.size == 0 {
+                self.by_holders.remove(&old.holders);
+                self.remove_group(old_id);
+            }
         }
+        // A writer's replay stands for those before it, which the group must now account for itself.
+        let loses_writer = new.writer == Some(except);
+        new.remove_holder(except);
         let attached = FxHashSet::from_iter(new.readers.iter().chain(&new.writer));
-        for (holder, &usage) in &new.holders {
+        for (holder, usage) in &new.holders {
             let graph = self.graphs.get_mut(holder).expect("a holder exists");
-            graph.groups.insert(id, usage);
-            graph.stale.extend((!attached.contains(holder)).then_some((id, usage)));
+            graph.groups.insert(id, *usage);
+            graph.stale.extend((!attached.contains(holder)).then_some((id, *usage)));
+            if let Some(last) = graph.last_replay.as_ref().filter(|_| loses_writer) {
+                new.replays.record(&last.timeline, last.epoch, *usage);
+            }
         }
         self.groups.insert(id, new);
         id
     }
 
-    /// Its last replay has finished.
-    pub(super) fn remove_graph(&mut self, id: GraphId, held: impl Iterator<Item = MemberId>) {
-        for group_id in self.graphs.remove(&id).into_iter().flat_map(|it| it.groups.into_keys()) {
-            let group = self.groups.get_mut(&group_id).expect("a held group exists");
-            group.holders.remove(&id);
-            group.readers.retain(|&reader| reader != id);
-            group.writer.take_if(|writer| *writer == id);
-            if group.holders.is_empty() {
-                self.groups.remove(&group_id);
+    /// For a group whose holders have changed, with all its members. If it has none, it ends.
+    fn merge_with_equal(&mut self, id: GroupId, members: &[MemberId]) {
+        let holders = &self.groups[&id].holders;
+        if holders.is_empty() {
+            self.groups.remove(&id);
+            for member in members {
+                self.members.remove(member);
             }
+            return;
         }
-        for member in held {
-            if !self.groups.contains_key(&self.members[&member]) {
-                self.members.remove(&member);
-            }
+        let Some(&equal_id) = self.by_holders.get(holders) else {
+            self.by_holders.insert(holders.clone(), id);
+            return;
+        };
+        let ResourceGroup { direct, blocks, .. } = self.remove_group(id);
+        self.members.extend(members.iter().map(|&member| (member, equal_id)));
+        let equal = self.groups.get_mut(&equal_id).expect("a listed group exists");
+        equal.size += members.len();
+        for (ticket, usage) in direct.iter().filter(|(ticket, _)| !ticket.is_settled()) {
+            equal.detach(equal_id, usage, &mut self.graphs);
+            equal.direct.record(&ticket.timeline, ticket.epoch, usage);
+        }
+        if !blocks.is_empty() {
+            equal.detach(equal_id, Use::Write, &mut self.graphs);
+            equal.blocks.extend(blocks);
         }
     }
 
+    fn remove_group(&mut self, id: GroupId) -> ResourceGroup<P> {
+        let group = self.groups.remove(&id).expect("a group is removed once");
+        for (holder, _) in &group.holders {
+            let graph = self.graphs.get_mut(holder).expect("a holder exists");
+            graph.groups.remove(&id);
+            if graph.stale.len() > 2 * graph.groups.len() {
+                graph.stale.retain(|(group, _)| graph.groups.contains_key(group));
+            }
+        }
+        group
+    }
+}
+
+/// The order between uses and replays.
+impl<P: Progress> Groups<P> {
     pub(super) fn last_replay(&self, id: GraphId) -> Option<Ticket<P>> {
         self.graphs[&id].last_replay.clone()
     }
@@ -177,10 +300,16 @@ impl<P: Progress> Groups<P> {
     pub(super) fn before_use(&mut self, uses: &Uses, stream: Option<StreamId>) -> Tickets<P> {
         let mut earlier = Tickets::new();
         for &(member, usage) in uses {
-            let replays = self.contest(member, usage).map(|group| group.replays.conflicting(usage));
-            earlier.extend(
-                replays.into_iter().flatten().filter(|it| Some(it.stream()) != stream).cloned(),
-            );
+            let mut add = |replays: &Accesses<P>| {
+                let others = replays.conflicting(usage).filter(|it| Some(it.stream()) != stream);
+                earlier.extend(others.cloned());
+            };
+            if let Some(former) = self.former.get(&member) {
+                add(&former.replays);
+            }
+            if let Some(group) = self.contest(member, usage) {
+                add(&group.replays);
+            }
         }
         earlier
     }
@@ -195,12 +324,6 @@ impl<P: Progress> Groups<P> {
         if let Some(group) = self.contest(member, usage) {
             group.direct.record(timeline, epoch, usage);
         }
-    }
-
-    /// For a use from before a graph was added. The graphs that were there have been told of it.
-    pub(super) fn note_earlier_use(&mut self, member: MemberId, usage: Use, ticket: &Ticket<P>) {
-        let group = self.groups.get_mut(&self.members[&member]).expect("a member has a group");
-        group.direct.record(&ticket.timeline, ticket.epoch, usage);
     }
 
     /// The work that a replay on `stream` must wait for.
@@ -219,7 +342,7 @@ impl<P: Progress> Groups<P> {
         graph.last_replay.iter().for_each(&mut add);
         for index in 0..graph.stale.len() {
             let (group_id, usage) = self.graphs[&id].stale[index];
-            let group = self.groups.get_mut(&group_id).expect("a held group exists");
+            let Some(group) = self.groups.get_mut(&group_id) else { continue };
             if let Some(&(_, blocked)) = group.blocks.first() {
                 return Err(blocked);
             }
@@ -241,7 +364,7 @@ impl<P: Progress> Groups<P> {
             last => *last = Some(Ticket::new(timeline, epoch)),
         }
         graph.stale.retain(|(group, usage)| {
-            let group = self.groups.get_mut(group).expect("a held group exists");
+            let Some(group) = self.groups.get_mut(group) else { return false };
             // A block that came during the launch is for the next replay to find.
             if !group.blocks.is_empty() {
                 group.replays.record(timeline, epoch, *usage);

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::attributes::Attribute;
 use super::readers::Readers;
+use super::tracker::Tracked;
 use super::{Resource, Use};
 use crate::base::{Epoch, Error, ErrorKind, Result};
 use crate::context::{Ticket, Tickets};
@@ -21,10 +22,28 @@ impl Resource {
                 format!("the buffer cannot be {verb} while a graph uses it; drop that first");
             return Err(Error::of(ErrorKind::InUse, problem));
         }
+        self.note_unseen_work(&mut tracked);
+        Ok(())
+    }
+
+    fn note_unseen_work(&self, tracked: &mut Tracked) {
         if self.is_exposed() {
             let now = tracked.home.timeline().now();
             tracked.note_home(now, Use::Write);
         }
+    }
+
+    /// Like [`Resource::prepare_split`], for a resource that an open capture holds.
+    pub(in crate::memory) fn prepare_split_in_capture(&self) -> Result<()> {
+        let mut tracked = self.lock();
+        if tracked.graphs.iter().sum::<usize>() > 1 {
+            return Err(Error::of(
+                ErrorKind::InUse,
+                "the buffer cannot be split, since another graph or an unfinished conditional node \
+                 uses it too; split it before that use",
+            ));
+        }
+        self.note_unseen_work(&mut tracked);
         Ok(())
     }
 

@@ -1,15 +1,14 @@
-//! A graph's share in its resources, and which part of the graph uses each.
+//! A graph's share in its resources.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use cuda_driver::Driver;
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
 use super::groups::MemberId;
-use super::{ASLEEP, Access, Resource, Tracker, Use};
-use crate::base::{Epoch, Error, Result};
-use crate::context::{Entered, Gate, IfAsleep, Pass, StreamId};
+use super::{ASLEEP, Resource, Tracker, Use};
+use crate::base::{Epoch, Result};
+use crate::context::{Entered, Gate, IfAsleep, Pass};
 
 /// A graph's share in one resource. Drop it only after the graph's last replay has finished.
 pub(super) struct Hold {
@@ -36,6 +35,19 @@ impl Hold {
         Self { tracker: self.tracker.clone(), usage }
     }
 
+    /// If it is for a write, direct uses are refused until [`Hold::end_capture`].
+    pub(super) fn of_open_capture(self) -> Self {
+        self.tracker.state.lock().open_writers += usize::from(self.usage == Use::Write);
+        self
+    }
+
+    pub(super) fn end_capture(&self) {
+        if self.usage == Use::Write {
+            let writers = &mut self.tracker.state.lock().open_writers;
+            *writers = writers.saturating_sub(1);
+        }
+    }
+
     pub(super) fn usage(&self) -> Use {
         self.usage
     }
@@ -48,56 +60,8 @@ impl Drop for Hold {
 }
 
 /// All that a graph or a body holds.
-pub(crate) struct Holdings {
-    pub(super) holds: Vec<Hold>,
-    /// Kept only if some launch can be changed.
-    pub(super) users: Option<Box<Users>>,
-}
-
-#[derive(Clone)]
-pub(super) struct Users {
-    /// One for each launch that can be changed, in order, and then the rest of each branch.
-    pub(super) parts: Vec<Part>,
-    pub(super) temporaries: FxHashSet<MemberId>,
-}
-
-#[derive(Clone)]
-pub(super) struct Part {
-    pub(super) branch: StreamId,
-    pub(super) uses: FxHashMap<MemberId, Use>,
-}
-
-impl Part {
-    pub(super) fn new(branch: StreamId) -> Self {
-        Self { branch, uses: FxHashMap::default() }
-    }
-
-    pub(super) fn add(&mut self, member: MemberId, usage: Use) {
-        self.uses.entry(member).and_modify(|old| *old = usage.max(*old)).or_insert(usage);
-    }
-}
-
-impl Users {
-    /// A change cannot add an edge to the graph, so the use must be ordered already.
-    fn check_new_use(&self, branch: StreamId, member: MemberId, usage: Use) -> Result<()> {
-        let conflicts = |part: &Part| {
-            part.branch != branch
-                && part.uses.get(&member).is_some_and(|it| it.conflicts_with(usage))
-        };
-        if self.temporaries.contains(&member) {
-            Err(Error::invalid(
-                "a launch cannot be given another of its graph's temporaries, which share memory",
-            ))
-        } else if self.parts.iter().any(conflicts) {
-            Err(Error::invalid(
-                "another branch of the graph uses that buffer, one of the two writes it, and a \
-                 change cannot order them; capture the graph again",
-            ))
-        } else {
-            Ok(())
-        }
-    }
-}
+#[derive(Default)]
+pub(crate) struct Holdings(FxHashMap<MemberId, Hold>);
 
 /// Keeps a graph's memory from being mapped or unmapped while the driver looks up its nodes' addresses.
 pub(crate) struct Mappings(Vec<Pass>);
@@ -118,7 +82,7 @@ impl Holdings {
         if_asleep: IfAsleep,
     ) -> Result<Mappings> {
         let mut gates = BTreeMap::new();
-        for Hold { tracker, .. } in all.into_iter().flat_map(|holdings| &holdings.holds) {
+        for Hold { tracker, .. } in all.into_iter().flat_map(Self::iter) {
             let tracked = tracker.state.lock();
             for (gate, owner) in [(&tracked.gate, None), (&tracked.own_gate, Some(tracker))] {
                 if let Some(gate) = gate {
@@ -134,61 +98,29 @@ impl Holdings {
         Ok(Mappings(gates.into_values().map(hold).collect::<Result<_, _>>()?))
     }
 
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Hold> {
+        self.0.values()
+    }
+
+    pub(super) fn into_holds(self) -> impl Iterator<Item = Hold> {
+        self.0.into_values()
+    }
+
+    pub(super) fn get(&self, member: MemberId) -> Option<&Hold> {
+        self.0.get(&member)
+    }
+
+    /// It has no share in that resource yet.
+    pub(super) fn insert(&mut self, hold: Hold) {
+        self.0.insert(hold.tracker.id(), hold);
+    }
+
+    pub(super) fn remove(&mut self, member: MemberId) -> Option<Hold> {
+        self.0.remove(&member)
+    }
+
     /// Whether it is all that keeps the memory of a buffer that has been dropped.
     pub(crate) fn keeps_dropped_buffer(&self) -> bool {
-        self.holds.iter().any(|hold| hold.tracker.is_orphan())
-    }
-
-    /// What the graph holds once that launch makes these accesses, or `None` if it makes them now.
-    pub(crate) fn with_launch(
-        &self,
-        launch: usize,
-        accesses: &[Access<'_>],
-        driver: &Driver,
-    ) -> Result<Option<Self>> {
-        let users = self.users.as_ref().expect("a graph with a launch node knows its users");
-        let old = &users.parts[launch];
-        let id = |access: &Access<'_>| access.resource().tracker().id();
-        let mut new = Part::new(old.branch);
-        for access in accesses.iter() {
-            new.add(id(access), access.usage);
-        }
-        if new.uses == old.uses {
-            return Ok(None);
-        }
-        let mut added = FxHashMap::default();
-        for access in accesses.iter().filter(|it| it.usage == new.uses[&id(it)]) {
-            if old.uses.get(&id(access)) < Some(&access.usage) {
-                access.check_driver(driver)?;
-                access.check_can_be_held()?;
-                users.check_new_use(old.branch, id(access), access.usage)?;
-                added.insert(id(access), Hold::new(access.resource(), access.usage));
-            }
-        }
-        let mut users = users.clone();
-        users.parts[launch] = new;
-        let mut holds = Vec::with_capacity(self.holds.len() + added.len());
-        for hold in &self.holds {
-            let member = hold.tracker.id();
-            let needed = match old.uses.contains_key(&member) {
-                true => users.parts.iter().filter_map(|part| part.uses.get(&member).copied()).max(),
-                false => Some(hold.usage),
-            };
-            let stronger = added.remove(&member).filter(|it| it.usage > hold.usage);
-            holds.extend(stronger.or_else(|| Some(hold.share(needed?))));
-        }
-        holds.extend(added.into_values());
-        Ok(Some(Self { holds, users: Some(users) }))
-    }
-
-    /// The same, and a share in `resource` to write it.
-    pub(super) fn with_write_of(&self, resource: &Resource) -> Self {
-        let holds = self.holds.iter().map(|hold| hold.share(hold.usage));
-        let holds = holds.chain([Hold::new(resource, Use::Write)]).collect();
-        Self { holds, users: self.users.clone() }
-    }
-
-    pub(super) fn includes(&self, resource: &Resource) -> bool {
-        self.holds.iter().any(|hold| Arc::ptr_eq(&hold.tracker, resource.tracker()))
+        self.iter().any(|hold| hold.tracker.is_orphan())
     }
 }

@@ -24,7 +24,11 @@ struct World {
 
 impl World {
     fn graph(&self, usage: Use) -> GraphId {
-        self.replay_lock.with_groups(|groups| groups.add_graph([(BUFFER, usage)].into_iter()))
+        self.replay_lock.with_groups(|groups| {
+            let graph = groups.add_graph();
+            groups.hold(graph, [(BUFFER, usage)].into_iter());
+            graph
+        })
     }
 
     fn queue(&self, stream: &ModelStream, waits: &Tickets<ModelStream>) {

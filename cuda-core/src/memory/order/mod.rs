@@ -11,6 +11,7 @@
 mod access;
 mod accesses;
 mod attributes;
+mod branches;
 mod captured;
 mod contents;
 mod fast_path;
@@ -26,28 +27,33 @@ mod readers;
 mod replay_lock;
 mod replays;
 mod resource;
+mod retired;
 mod submission;
+mod temporaries;
 mod token;
 mod tracker;
 mod use_log;
+mod users;
 
 pub(crate) use access::Access;
-pub(crate) use captured::{Captured, OpenBody};
+pub(crate) use branches::{EdgeStart, LastUses, Segments};
+pub(crate) use captured::{Captured, CapturedUses, OpenBody};
 pub(crate) use contents::note_discard;
 pub(crate) use holdings::Holdings;
 pub(crate) use loan::Loan;
-pub(crate) use peer_uses::{Engine, PeerUse};
+pub(crate) use peer_uses::{Engine, PeerUse, PeerUses};
 pub(crate) use replay_lock::ReplayLock;
 pub(crate) use replays::Replays;
 pub(crate) use resource::Resource;
 pub(crate) use token::Token;
 pub(crate) use tracker::{Liveness, Tracker};
 pub(crate) use use_log::{Runs, UseLog};
+pub(crate) use users::NodeNumber;
 
 use crate::base::{Error, ErrorKind};
 
 /// What an operation does to memory.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Use {
     Read,
     Write,

@@ -1,11 +1,14 @@
 //! The grants that a graph's replays rest on.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use cuda_driver::{DeviceId, DevicePtr};
-use rustc_hash::FxHashSet;
+use rustc_hash::FxHashMap;
 
-use super::{Holdings, Resource, Use};
+use super::groups::MemberId;
+use super::holdings::Hold;
+use super::{Resource, Use};
 
 /// The driver asks different grants of these.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -36,23 +39,45 @@ impl Resource {
     }
 }
 
-impl Holdings {
-    /// The grants to check before a replay, or `None` if there are none.
-    pub(super) fn peer_uses(&self) -> Option<Arc<[PeerUse]>> {
-        let mut uses = Vec::new();
-        let mut seen = FxHashSet::default();
-        for hold in &self.holds {
-            let tracked = hold.tracker.state.lock();
-            let usage = hold.usage();
-            // All of an arena has the same grants, so one buffer stands for the others.
-            let owner =
-                tracked.gate.as_ref().map_or(hold.tracker.id().0, |it| Arc::as_ptr(it).addr());
-            for &noted in &tracked.peer_uses {
-                if seen.insert((owner, noted.device, noted.engine, usage as usize)) {
-                    uses.push(PeerUse { usage, ..noted });
-                }
-            }
+/// The grants to check before a graph's replay.
+#[derive(Default)]
+pub(crate) struct PeerUses(FxHashMap<Grant, BTreeMap<MemberId, PeerUse>>);
+
+/// All of an arena has the same grants, so one buffer stands for the others.
+#[derive(PartialEq, Eq, Hash)]
+struct Grant {
+    /// The address of the arena's gate, or else of the tracker.
+    owner: usize,
+    device: DeviceId,
+    engine: Engine,
+    usage: Use,
+}
+
+impl PeerUses {
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = PeerUse> {
+        self.0.values().filter_map(|members| members.values().next().copied())
+    }
+
+    pub(super) fn add(&mut self, hold: &Hold) {
+        let tracked = hold.tracker.state.lock();
+        let member = hold.tracker.id();
+        let usage = hold.usage();
+        let owner = tracked.gate.as_ref().map_or(member.0, |gate| Arc::as_ptr(gate).addr());
+        for &noted in &tracked.peer_uses {
+            let grant = Grant { owner, device: noted.device, engine: noted.engine, usage };
+            self.0.entry(grant).or_default().insert(member, PeerUse { usage, ..noted });
         }
-        (!uses.is_empty()).then(|| uses.into())
+    }
+
+    pub(super) fn remove(&mut self, member: MemberId) {
+        self.0.retain(|_, members| {
+            members.remove(&member);
+            !members.is_empty()
+        });
     }
 }

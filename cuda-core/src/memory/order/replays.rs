@@ -1,11 +1,17 @@
 //! The ordering of a graph's replays.
 
+use std::ops::RangeBounds;
 use std::sync::Arc;
 
-use super::groups::GraphId;
+use rustc_hash::FxHashSet;
+
+use super::groups::{GraphId, MemberId};
+use super::holdings::Hold;
 use super::replay_lock::Work;
+use super::retired::{Retired, pass_on_failure};
 use super::use_log::ChangeCount;
-use super::{ASLEEP, Access, Holdings, PeerUse, Use, UseLog};
+use super::users::Users;
+use super::{ASLEEP, Access, CapturedUses, Holdings, NodeNumber, PeerUses, UseLog};
 use crate::base::Result;
 use crate::context::{DriverState, Gate, StreamId, Ticket};
 use crate::runtime::{Operation, Stream};
@@ -15,59 +21,42 @@ pub(crate) struct Replays {
     id: GraphId,
     shared: Arc<DriverState>,
     holdings: Holdings,
+    /// The holdings that join their groups at the next replay. Until then, their direct uses have no
+    /// replay of this graph to wait for.
+    joining: FxHashSet<MemberId>,
+    users: Users,
     log: UseLog,
     /// The count at which the log last passed its check, unless the graph has changed since.
     checked_at: Option<ChangeCount>,
     /// Whether that check left some of the held bytes lost.
     holds_lost: bool,
-    /// The last replay from before the graph held just these.
-    inherited: Option<Ticket>,
-    /// Those of the arenas that its resources are in, each once.
-    gates: Vec<Arc<Gate>>,
+    /// Those of the arenas that its resources are in, with how many are in each.
+    gates: Vec<(Arc<Gate>, usize)>,
     /// A stream that all the gates know.
     known_to_gates: Option<StreamId>,
-    pub(crate) peer_uses: Option<Arc<[PeerUse]>>,
+    peer_uses: PeerUses,
 }
 
 impl Replays {
-    pub(crate) fn new(shared: &Arc<DriverState>, holdings: Holdings, log: UseLog) -> Self {
-        let replay_lock = &shared.replay_lock;
-        let holds = &holdings.holds;
-        let held = holds.iter().map(|hold| (hold.tracker.id(), hold.usage()));
-        let id = replay_lock.with_groups(|groups| groups.add_graph(held));
-        let mut gates = Vec::new();
-        // A use that ends from here on notes itself in the replay lock. The trackers have the earlier ones.
-        for (tracker, usage) in holds.iter().map(|hold| (&hold.tracker, hold.usage())) {
-            let tracked = tracker.state.lock();
-            let member = tracker.id();
-            replay_lock.with_groups(|groups| {
-                for (ticket, theirs) in tracked.accesses.iter() {
-                    if theirs.conflicts_with(usage) && !ticket.is_settled() {
-                        groups.note_earlier_use(member, theirs, ticket);
-                    }
-                }
-                if tracked.blocked.is_some() {
-                    groups.set_blocked(member, tracked.blocked);
-                }
-            });
-            gates.extend(tracked.gate.clone());
-        }
-        gates.sort_unstable_by_key(Arc::as_ptr);
-        gates.dedup_by_key(|gate| Arc::as_ptr(gate));
-        gates.shrink_to_fit();
-        let peer_uses = holdings.peer_uses();
-        Self {
-            id,
+    pub(crate) fn new(shared: &Arc<DriverState>, mut uses: CapturedUses) -> Self {
+        let mut replays = Self {
+            id: shared.replay_lock.with_groups(|groups| groups.add_graph()),
             shared: shared.clone(),
-            peer_uses,
-            holdings,
-            log,
+            holdings: Holdings::default(),
+            joining: FxHashSet::default(),
+            users: uses.take_users(),
+            log: uses.log,
             checked_at: None,
             holds_lost: false,
-            inherited: None,
-            gates,
+            gates: Vec::new(),
             known_to_gates: None,
+            peer_uses: PeerUses::default(),
+        };
+        for hold in uses.holdings.into_holds() {
+            replays.add_hold(hold);
         }
+        replays.join_groups();
+        replays
     }
 
     pub(crate) fn holdings(&self) -> &Holdings {
@@ -78,23 +67,122 @@ impl Replays {
         &self.log
     }
 
-    /// Notes the new arguments of a launch, which the graph holds.
-    pub(crate) fn set_launch(&mut self, number: usize, accesses: &[Access<'_>]) {
-        self.log.set_launch(number, accesses);
-        self.checked_at.take_if(|_| self.holds_lost);
+    #[inline]
+    pub(crate) fn needs_grants(&self) -> bool {
+        !self.peer_uses.is_empty()
     }
 
-    pub(crate) fn set_enabled(&mut self, number: usize, is_enabled: bool) {
-        self.log.set_enabled(number, is_enabled);
-        self.checked_at.take_if(|_| self.holds_lost);
+    /// The graph has no share in that resource yet.
+    pub(super) fn add_hold(&mut self, hold: Hold) {
+        if let Some(gate) = &hold.tracker.state.lock().gate {
+            match self.gates.iter_mut().find(|(known, _)| Arc::ptr_eq(known, gate)) {
+                Some((_, count)) => *count += 1,
+                None => {
+                    self.gates.push((gate.clone(), 1));
+                    self.known_to_gates = None;
+                }
+            }
+        }
+        self.peer_uses.add(&hold);
+        self.joining.insert(hold.tracker.id());
+        self.holdings.insert(hold);
     }
 
-    /// Goes on with other holdings, and returns what the replays so far need kept. The driver orders
-    /// the launches of one graph, so the later ones follow those.
-    pub(crate) fn change_to(&mut self, holdings: Holdings) -> Self {
-        let mut next = Self::new(&self.shared, holdings, std::mem::take(&mut self.log));
-        next.inherited = self.last();
-        std::mem::replace(self, next)
+    /// Leaves a member out of the later replays. Its hold goes once those so far have finished.
+    fn retire(&mut self, member: MemberId) {
+        let Some(hold) = self.holdings.remove(member) else { return };
+        let gate = hold.tracker.state.lock().gate.clone();
+        self.gates.retain_mut(|(known, count)| {
+            *count -= usize::from(gate.as_ref().is_some_and(|gate| Arc::ptr_eq(gate, known)));
+            *count > 0
+        });
+        self.peer_uses.remove(member);
+        if !self.joining.remove(&member) {
+            let replay_lock = &self.shared.replay_lock;
+            let last = replay_lock.with_groups(|it| it.let_go(self.id, member, hold.usage()));
+            if let Some(last) = last {
+                self.shared.postpone(Retired::new(&self.shared, hold, last));
+            }
+        }
+    }
+
+    #[cold]
+    fn join_groups(&mut self) {
+        let joining = std::mem::take(&mut self.joining);
+        let holds = || joining.iter().filter_map(|&member| self.holdings.get(member));
+        let replay_lock = &self.shared.replay_lock;
+        let held = holds().map(|hold| (hold.tracker.id(), hold.usage()));
+        replay_lock.with_groups(|groups| groups.hold(self.id, held));
+        // A use that ends from here on notes itself in the replay lock. The trackers have the earlier ones.
+        for hold in holds() {
+            let tracked = hold.tracker.state.lock();
+            let member = hold.tracker.id();
+            replay_lock.with_groups(|groups| {
+                for (ticket, theirs) in tracked.accesses.iter() {
+                    if theirs.conflicts_with(hold.usage()) && !ticket.is_settled() {
+                        groups.note_use(member, theirs, &ticket.timeline, ticket.epoch);
+                    }
+                }
+                if tracked.blocked.is_some() {
+                    groups.set_blocked(member, tracked.blocked);
+                }
+            });
+        }
+    }
+
+    /// Gives a range of a node's slots other uses, once `apply` has changed the driver's node. It costs
+    /// by the uses that come and go.
+    pub(crate) fn change_node(
+        &mut self,
+        node: NodeNumber,
+        slots: impl RangeBounds<usize> + Clone,
+        new: &[Option<Access<'_>>],
+        apply: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let accesses = || new.iter().flatten();
+        for access in accesses().filter(|access| !self.users.is_made_by(node, access)) {
+            access.check_driver(self.shared.driver())?;
+            access.check_can_be_held()?;
+            self.users.check_new_use(node, access)?;
+        }
+        apply()?;
+
+        let old = self.users.replace(node, slots.clone(), new);
+        for access in accesses() {
+            let member = access.resource().tracker().id();
+            match self.holdings.get(member).filter(|hold| hold.usage() >= access.usage) {
+                // The node may need a grant that the graph's other uses do not.
+                Some(hold) => self.peer_uses.add(hold),
+                None => {
+                    let stronger = Hold::new(access.resource(), access.usage);
+                    self.retire(member);
+                    self.add_hold(stronger);
+                }
+            }
+        }
+        for member in old {
+            let needed = self.users.strongest(member);
+            if let Some(hold) = self.holdings.get(member).filter(|it| Some(it.usage()) > needed) {
+                let weaker = needed.map(|usage| hold.share(usage));
+                self.retire(member);
+                if let Some(weaker) = weaker {
+                    self.add_hold(weaker);
+                }
+            }
+        }
+        self.log.set_slots(node, slots, new);
+        if self.holds_lost || accesses().any(Access::may_lack_contents) {
+            self.checked_at = None;
+        }
+        self.shared.run_deferred();
+        Ok(())
+    }
+
+    pub(crate) fn set_enabled(&mut self, node: NodeNumber, is_enabled: bool) {
+        self.log.set_enabled(node, is_enabled);
+        if self.holds_lost || (is_enabled && self.log.needs_commits()) {
+            self.checked_at = None;
+        }
     }
 
     /// Orders `stream` after what conflicts with the graph, then calls `launch`.
@@ -102,13 +190,16 @@ impl Replays {
     pub(crate) fn run(
         &mut self,
         stream: &Stream,
-        launch: impl FnOnce() -> Result<()>,
+        launch: impl FnOnce(&PeerUses) -> Result<()>,
     ) -> Result<()> {
         let mut operation = stream.begin_work()?;
+        if !self.joining.is_empty() {
+            self.join_groups();
+        }
         let timeline = stream.timeline();
         let mut passes = Vec::new();
         let mut take_passes = || -> Result<()> {
-            for gate in &self.gates[passes.len()..] {
+            for (gate, _) in &self.gates[passes.len()..] {
                 passes.push(gate.enter(timeline).ok_or(ASLEEP)?);
             }
             Ok(())
@@ -127,7 +218,7 @@ impl Replays {
         let outcome = (self.checked_at != changes).then(|| self.log.check(&self.holdings));
         let outcome = outcome.transpose()?;
         earlier.iter().try_for_each(|ticket| stream.queue().depend_on(ticket))?;
-        launch()?;
+        launch(&self.peer_uses)?;
         if let Some(outcome) = outcome {
             self.holds_lost = outcome.commit(&self.holdings);
             self.checked_at = changes;
@@ -138,29 +229,17 @@ impl Replays {
 
     /// The last replay, which follows all the others.
     pub(crate) fn last(&self) -> Option<Ticket> {
-        let last = self.shared.replay_lock.with_groups(|groups| groups.last_replay(self.id));
-        last.or_else(|| self.inherited.clone())
+        self.shared.replay_lock.with_groups(|groups| groups.last_replay(self.id))
     }
 }
 
 impl Drop for Replays {
     fn drop(&mut self) {
-        if let Some(failed) =
-            self.last().filter(|last| last.is_known_finished() && !last.is_settled())
-        {
-            // Whoever next uses what it wrote must still hear of the failure.
-            for hold in self.holdings.holds.iter().filter(|hold| hold.usage() == Use::Write) {
-                hold.tracker.state.lock().accesses.record(
-                    &failed.timeline,
-                    failed.epoch,
-                    Use::Write,
-                );
-                self.shared.replay_lock.with_groups(|groups| {
-                    groups.note_earlier_use(hold.tracker.id(), Use::Write, &failed);
-                });
-            }
+        let joined = || self.holdings.iter().filter(|it| !self.joining.contains(&it.tracker.id()));
+        if let Some(last) = self.last() {
+            pass_on_failure(&self.shared, &last, joined());
         }
-        let held = self.holdings.holds.iter().map(|hold| hold.tracker.id());
+        let held = joined().map(|hold| hold.tracker.id());
         self.shared.replay_lock.with_groups(|groups| groups.remove_graph(self.id, held));
         // Tickets that went under the replay lock may have been their streams' last.
         self.shared.run_deferred();

@@ -138,7 +138,7 @@ impl Stream {
             let resource = access.resource();
             access.check_driver(self.driver())?;
             if let Operation::Recorded(capture, _) = operation {
-                checked.passes.extend(Captured::declare(capture, self, access)?);
+                checked.passes.extend(Captured::declare(capture, self, access, epoch)?);
                 continue;
             }
             match operation {
@@ -236,6 +236,9 @@ impl Stream {
     /// Notes the accesses again, as another thread ended the epoch while they were being queued.
     #[cold]
     fn note_again(&self, epoch: Epoch, accesses: &mut dyn Iterator<Item = Access<'_>>) {
+        if let Some(capture) = self.capture() {
+            return capture.used.note_again(self, accesses);
+        }
         for access in accesses {
             let resource = access.resource();
             let usage = access.usage;
@@ -306,7 +309,7 @@ impl<'s, A: Iterator<Item = Access<'s>> + Clone> Drop for Submission<'s, A> {
     #[inline(always)]
     fn drop(&mut self) {
         let now = self.stream.timeline().now();
-        if now != self.noted && self.capture().is_none() {
+        if now != self.noted {
             self.stream.note_again(now, &mut self.accesses.clone());
         }
         if let Some(checked) = self.checked.take() {

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::holdings::Hold;
 use super::{Access, Holdings, Replays, Use};
 use crate::base::{MemoryKind, Result};
 use crate::context::Gate;
@@ -23,18 +24,17 @@ impl Token {
         Self(Allocation::empty(stream, MemoryKind::Device))
     }
 
-    /// What a graph holds, with a new token for its own temporaries, so that other graphs can
-    /// share those.
-    pub(crate) fn added_to(graph: &Replays, stream: &Stream) -> Holdings {
+    /// Gives a graph a new token for its own temporaries, so that other graphs can share those.
+    pub(crate) fn add_to(graph: &mut Replays, stream: &Stream) {
         let Self(token) = Self::on(stream);
         if let Some(last) = graph.last() {
             token.resource().lock().accesses.record(&last.timeline, last.epoch, Use::Write);
         }
-        graph.holdings().with_write_of(token.resource())
+        graph.add_hold(Hold::new(token.resource(), Use::Write));
     }
 
     pub(crate) fn is_among(&self, holdings: &Holdings) -> bool {
-        holdings.includes(self.0.resource())
+        holdings.get(self.0.resource().tracker().id()).is_some()
     }
 
     pub(crate) fn origin(&self) -> &Stream {

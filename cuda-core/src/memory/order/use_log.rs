@@ -1,23 +1,25 @@
 //! The bytes that a graph reads and writes, in order, so that a replay can be refused as the same
 //! operations would be on a stream.
 
+use std::ops::{Range, RangeBounds};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
 use super::access::{Coverage, Footprint};
 use super::contents::Contents;
 use super::groups::MemberId;
-use super::{Access, Holdings, Use};
+use super::{Access, Holdings, NodeNumber, Use};
 use crate::base::Result;
 
 /// It has only the uses of memory that can sleep or be decommitted.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Default)]
 pub(crate) struct UseLog {
     steps: Vec<LogStep>,
-    /// Where each launch that can be changed is among the steps.
-    launches: Vec<usize>,
+    /// The nodes that can be changed. Those of a body move to the log that its node is in.
+    nodes: NodeLogs,
     /// Whether it copies or fills part of a virtual buffer, which must then be committed.
     needs_commits: bool,
 }
@@ -25,9 +27,27 @@ pub(crate) struct UseLog {
 #[derive(Debug, Clone)]
 enum LogStep {
     Use(LoggedUse),
-    Launch { uses: Vec<LoggedUse>, is_enabled: bool },
-    Choice { arms: Vec<UseLog>, runs: Runs },
+    Node(NodeNumber),
+    Choice { arms: Vec<Vec<LogStep>>, runs: Runs },
 }
+
+type NodeLogs = FxHashMap<NodeNumber, NodeLog>;
+
+#[derive(Debug, Clone)]
+struct NodeLog {
+    /// The uses of each operand, which are several if its buffer has been split.
+    slots: Vec<SmallVec<[LoggedUse; 1]>>,
+    is_enabled: bool,
+}
+
+impl NodeLog {
+    fn uses(&self) -> impl Iterator<Item = &LoggedUse> {
+        self.slots.iter().flatten().filter(|_| self.is_enabled)
+    }
+}
+
+/// Each part of a split buffer, with its bytes in that.
+type Parts = [(MemberId, Range<usize>)];
 
 /// How many of a node's bodies run.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -92,6 +112,23 @@ impl LoggedUse {
         })
     }
 
+    fn needs_commits(&self) -> bool {
+        self.is_virtual && self.footprint.coverage == Coverage::All
+    }
+
+    /// Itself, unless it is of `whole`, which now is these parts.
+    fn after_split(self, whole: MemberId, parts: &Parts) -> SmallVec<[Self; 1]> {
+        if self.member != whole {
+            return SmallVec::from_buf([self]);
+        }
+        let in_part = |(member, bytes): &(MemberId, Range<usize>)| {
+            let member = *member;
+            let footprints = self.footprint.in_part_at(bytes.clone());
+            footprints.map(move |footprint| Self { member, footprint, ..self })
+        };
+        parts.iter().flat_map(in_part).collect()
+    }
+
     fn apply(&self, outcome: &mut Outcome) -> Result<()> {
         let Some(contents) = outcome.0.get_mut(&self.member) else { return Ok(()) };
         contents.check(self.usage, self.footprint, self.is_frozen)?;
@@ -103,41 +140,70 @@ impl LoggedUse {
 }
 
 impl UseLog {
+    pub(super) fn needs_commits(&self) -> bool {
+        self.needs_commits
+    }
+
     pub(super) fn add_use(&mut self, access: &Access<'_>) {
         if let Some(logged) = LoggedUse::of(access) {
-            self.needs_commits |= logged.is_virtual && logged.footprint.coverage == Coverage::All;
+            self.needs_commits |= logged.needs_commits();
             self.steps.push(LogStep::Use(logged));
         }
     }
 
-    /// Begins a launch that can be changed. Its number is the count of those before it.
-    pub(super) fn add_launch(&mut self) {
-        self.launches.push(self.steps.len());
-        self.steps.push(LogStep::Launch { uses: Vec::new(), is_enabled: true });
+    pub(super) fn add_node(&mut self, number: NodeNumber, slots: &[Option<Access<'_>>]) {
+        self.steps.push(LogStep::Node(number));
+        self.nodes.insert(number, NodeLog { slots: Vec::new(), is_enabled: true });
+        self.set_slots(number, .., slots);
     }
 
-    pub(super) fn add_to_last_launch(&mut self, access: &Access<'_>) {
-        if let Some(LogStep::Launch { uses, .. }) = self.steps.last_mut() {
-            uses.extend(LoggedUse::of(access));
+    /// Adds a conditional node.
+    pub(super) fn add_choice(&mut self, bodies: Vec<Self>, runs: Runs) {
+        let mut arms = Vec::new();
+        for Self { steps, nodes, needs_commits } in bodies {
+            self.needs_commits |= needs_commits;
+            self.nodes.extend(nodes);
+            arms.push(steps);
         }
-    }
-
-    /// Adds a conditional node, or a child graph as the one arm of a choice.
-    pub(super) fn add_choice(&mut self, arms: Vec<Self>, runs: Runs) {
-        self.needs_commits |= arms.iter().any(|arm| arm.needs_commits);
         self.steps.push(LogStep::Choice { arms, runs });
     }
 
-    pub(super) fn set_launch(&mut self, number: usize, accesses: &[Access<'_>]) {
-        if let LogStep::Launch { uses, .. } = &mut self.steps[self.launches[number]] {
-            uses.clear();
-            uses.extend(accesses.iter().filter_map(LoggedUse::of));
+    /// Adds a copy of another graph, with its nodes as they are now. It has no conditional node.
+    pub(super) fn add_child(&mut self, child: &Self) {
+        self.needs_commits |= child.needs_commits;
+        for step in &child.steps {
+            match step {
+                LogStep::Node(number) => {
+                    self.steps.extend(child.nodes[number].uses().copied().map(LogStep::Use));
+                }
+                other => self.steps.push(other.clone()),
+            }
         }
     }
 
-    pub(super) fn set_enabled(&mut self, number: usize, enables: bool) {
-        if let LogStep::Launch { is_enabled, .. } = &mut self.steps[self.launches[number]] {
-            *is_enabled = enables;
+    /// Puts `new` in place of a range of the node's slots.
+    pub(super) fn set_slots(
+        &mut self,
+        number: NodeNumber,
+        slots: impl RangeBounds<usize>,
+        new: &[Option<Access<'_>>],
+    ) {
+        let logged = |slot: &Option<Access<'_>>| slot.iter().filter_map(LoggedUse::of).collect();
+        if let Some(node) = self.nodes.get_mut(&number) {
+            node.slots.splice(slots, new.iter().map(logged));
+            self.needs_commits |= node.slots.iter().flatten().any(LoggedUse::needs_commits);
+        }
+    }
+
+    pub(super) fn set_enabled(&mut self, number: NodeNumber, is_enabled: bool) {
+        self.nodes.entry(number).and_modify(|node| node.is_enabled = is_enabled);
+    }
+
+    /// Puts the uses so far of a buffer that has been split down to its parts.
+    pub(super) fn split(&mut self, whole: MemberId, parts: &Parts) {
+        split_steps(&mut self.steps, whole, parts);
+        for uses in self.nodes.values_mut().flat_map(|node| &mut node.slots) {
+            *uses = uses.iter().flat_map(|it| it.after_split(whole, parts)).collect();
         }
     }
 
@@ -145,7 +211,7 @@ impl UseLog {
     #[cold]
     pub(super) fn check(&self, holdings: &Holdings) -> Result<Outcome> {
         let mut outcome = Outcome(FxHashMap::default());
-        for hold in &holdings.holds {
+        for hold in holdings.iter() {
             let mut tracked = hold.tracker.state.lock();
             let contents = tracked.contents();
             if !contents.is_whole() {
@@ -153,31 +219,50 @@ impl UseLog {
             }
         }
         if !outcome.0.is_empty() {
-            self.apply(&mut outcome)
+            apply(&self.steps, &self.nodes, &mut outcome)
                 .map_err(|error| error.about("the graph cannot be replayed"))?;
         }
         Ok(outcome)
     }
+}
 
-    fn apply(&self, outcome: &mut Outcome) -> Result<()> {
-        for step in &self.steps {
-            match step {
-                LogStep::Use(logged) => logged.apply(outcome)?,
-                LogStep::Launch { is_enabled: false, .. } => {}
-                LogStep::Launch { uses, .. } => uses.iter().try_for_each(|it| it.apply(outcome))?,
-                LogStep::Choice { arms, runs } => apply_choice(arms, *runs, outcome)?,
+fn split_steps(steps: &mut Vec<LogStep>, whole: MemberId, parts: &Parts) {
+    for mut step in std::mem::take(steps) {
+        match &mut step {
+            LogStep::Use(logged) => {
+                steps.extend(logged.after_split(whole, parts).into_iter().map(LogStep::Use));
+                continue;
             }
+            LogStep::Choice { arms, .. } => {
+                for arm in arms {
+                    split_steps(arm, whole, parts);
+                }
+            }
+            LogStep::Node(_) => {}
         }
-        Ok(())
+        steps.push(step);
     }
 }
 
+fn apply(steps: &[LogStep], nodes: &NodeLogs, outcome: &mut Outcome) -> Result<()> {
+    steps.iter().try_for_each(|step| match step {
+        LogStep::Use(logged) => logged.apply(outcome),
+        LogStep::Node(number) => nodes[number].uses().try_for_each(|it| it.apply(outcome)),
+        LogStep::Choice { arms, runs } => apply_choice(arms, *runs, nodes, outcome),
+    })
+}
+
 /// Afterwards, only what is sure to have been written counts as written.
-fn apply_choice(arms: &[UseLog], runs: Runs, outcome: &mut Outcome) -> Result<()> {
+fn apply_choice(
+    arms: &[Vec<LogStep>],
+    runs: Runs,
+    nodes: &NodeLogs,
+    outcome: &mut Outcome,
+) -> Result<()> {
     let mut worst = (runs == Runs::MaybeNone).then(|| outcome.clone());
     for arm in arms {
         let mut after = outcome.clone();
-        arm.apply(&mut after)?;
+        apply(arm, nodes, &mut after)?;
         for (member, contents) in worst.iter().flat_map(|worst| &worst.0) {
             after.0.entry(*member).and_modify(|after| after.add_losses_of(contents));
         }
@@ -194,7 +279,7 @@ impl Outcome {
     #[cold]
     pub(super) fn commit(self, holdings: &Holdings) -> bool {
         let mut has_lost = false;
-        for hold in holdings.holds.iter().filter(|_| !self.0.is_empty()) {
+        for hold in holdings.iter().filter(|_| !self.0.is_empty()) {
             if let Some(after) = self.0.get(&hold.tracker.id()) {
                 hold.tracker.state.lock().contents().take_writes_of(after);
                 has_lost |= after.has_lost();

@@ -127,17 +127,17 @@ impl Stream {
     }
 
     /// Checks a launch for a graph, as [`Stream::launch`] does. Unless the grid is empty, `apply` then gets its
-    /// shape, its accesses, and a pointer to each value.
+    /// shape, each argument's use of memory, and a pointer to each value.
     pub(crate) fn prepare_launch(
         &self,
         kernel: &Kernel,
         grid: &Grid,
         arguments: impl KernelArguments,
-        apply: impl FnOnce(&LaunchConfig, &[Access<'_>], &mut [*mut c_void]) -> Result<()>,
+        apply: impl FnOnce(&LaunchConfig, &[Option<Access<'_>>], &mut [*mut c_void]) -> Result<()>,
     ) -> Result<()> {
         let refusal = |sizes: &[usize]| mismatch(kernel, sizes, &arguments);
         arguments.lend(|passed, room| {
-            let accesses = Vec::from_iter(passed.iter().filter_map(|it| it.memory));
+            let accesses = Vec::from_iter(passed.iter().map(|it| it.memory));
             let apply = |config: &LaunchConfig| {
                 for operand in passed.iter().filter_map(|it| it.operand) {
                     if let Some(peer_use) = self.peer_use(Engine::Compute, operand) {

@@ -190,10 +190,13 @@ pub(super) fn set_kernel(
     node: usize,
     params: Ptr<CUDA_KERNEL_NODE_PARAMS>,
 ) -> Res {
-    let (index, mut nodes) = (place(c, exec, node)?, c.exec(exec)?.graph.nodes.to_vec());
-    let Work::Kernel(old) = &nodes[index].work else { return Err(INVALID_VALUE) };
-    (nodes[index].label, nodes[index].work) = c.changed_kernel(old, params)?;
-    c.exec(exec)?.graph.nodes = nodes.into();
+    let index = place(c, exec, node)?;
+    let Work::Kernel(old) = c.exec(exec)?.graph.nodes[index].work.clone() else {
+        return Err(INVALID_VALUE);
+    };
+    let changed = c.changed_kernel(&old, params)?;
+    let node = &mut Arc::make_mut(&mut c.exec(exec)?.graph.nodes)[index];
+    (node.label, node.work) = changed;
     Ok(())
 }
 

@@ -1,4 +1,4 @@
-//! Conditional nodes. A body runs in one piece, so races between its own branches do not show.
+//! Conditional nodes. A body runs in one piece, so races between its own branches show only in the data.
 
 use std::sync::{Arc, Mutex};
 
@@ -40,8 +40,15 @@ pub(crate) struct Conditional {
 }
 
 impl State {
+    /// Parallel branches take turns, a node at a time.
     pub(crate) fn execute_nodes(&mut self, nodes: &[Node], outer: &Op) -> Res {
-        nodes.iter().try_for_each(|node| {
+        let mut by_depth: Vec<(usize, &Node)> = Vec::with_capacity(nodes.len());
+        for node in nodes {
+            let depth = node.after.iter().map(|&earlier| by_depth[earlier].0 + 1).max();
+            by_depth.push((depth.unwrap_or(0), node));
+        }
+        by_depth.sort_by_key(|&(depth, _)| depth);
+        by_depth.into_iter().try_for_each(|(_, node)| {
             self.execute(&Op {
                 point: outer.point.clone(),
                 label: node.label,

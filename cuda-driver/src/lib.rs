@@ -7,6 +7,8 @@ mod handle;
 
 mod attribute;
 mod callback;
+#[cfg(target_os = "linux")]
+mod checkpoint;
 mod closing;
 mod context;
 mod context_mark;
@@ -45,6 +47,8 @@ mod word;
 
 pub use attribute::DeviceAttribute;
 pub use callback::HostFunction;
+#[cfg(target_os = "linux")]
+pub use checkpoint::{CheckpointedProcess, LockedProcess, Process, RunningProcess};
 pub use context::{Context, ContextFlags, MemoryInfo};
 pub use context_mark::ContextMark;
 pub use copy::{BatchedCopy, CopyHints, PitchedPtr};

@@ -1,5 +1,7 @@
 //! The owning handles, on whichever driver the environment chooses.
 
+#[cfg(target_os = "linux")]
+mod checkpoint;
 mod devices;
 mod errors;
 mod log;

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use cuda_sys::{CUresult, Interceptor, Symbol};
 
 use super::code::*;
+use super::driver::checkpoint::{ProcessState, works_while_locked};
 use super::launch::describe_panic;
 use super::model::order::Point;
 use super::model::state::State;
@@ -112,7 +113,7 @@ pub(crate) fn serve(shared: &Arc<Shared>, name: &'static str, handler: Handler<'
         return NOT_INITIALIZED;
     }
     let outcome = catch_unwind(AssertUnwindSafe(|| {
-        let result = handler(&mut call);
+        let result = call.wait_until_unlocked().and_then(|()| handler(&mut call));
         call.start_worker();
         result.inspect_err(|&code| call.log_failure(code))
     }));
@@ -162,15 +163,33 @@ impl Call<'_> {
     pub(crate) fn wait_for(&mut self, point: &Point) {
         let mut since = None;
         while !self.run_to(point) {
-            self.start_worker();
             let since = since.get_or_insert_with(Instant::now);
             if since.elapsed() > self.config.patience {
                 self.break_deadlock(point);
                 *since = Instant::now();
             }
-            self.guard = self.guard.take().map(|guard| self.shared.pause(guard));
+            self.pause();
         }
         self.schedule.observe(point);
+    }
+
+    /// Lets other threads use the machine for a moment.
+    pub(crate) fn pause(&mut self) {
+        self.start_worker();
+        self.guard = self.guard.take().map(|guard| self.shared.pause(guard));
+    }
+
+    fn wait_until_unlocked(&mut self) -> Res {
+        let mut since = None;
+        while self.process != ProcessState::Running && !works_while_locked(self.name) {
+            if since.get_or_insert_with(Instant::now).elapsed() >= self.config.patience {
+                let message = format!("{} waits for the process to be unlocked", self.name);
+                self.report(FindingKind::Deadlock, None, message);
+                return Err(ILLEGAL_STATE);
+            }
+            self.pause();
+        }
+        Ok(())
     }
 
     /// Lost contexts skip their work, which ends the wait and lets go of the caller's memory.

@@ -154,6 +154,11 @@ impl Machine {
         });
     }
 
+    /// Has other processes hold this much of each device, from now on.
+    pub fn set_memory_of_other_processes(&self, bytes: usize) {
+        lock(&self.shared.state).space.device_taken = bytes as u64;
+    }
+
     /// Changes how much address space may be reserved in all, as `RLIMIT_AS` would.
     pub fn set_address_space_budget(&self, bytes: usize) {
         lock(&self.shared.state).space.budget = bytes as u64;

@@ -2,6 +2,7 @@
 
 pub(crate) mod attributes;
 mod capture;
+pub(crate) mod checkpoint;
 pub(crate) mod context;
 mod copy;
 mod device;

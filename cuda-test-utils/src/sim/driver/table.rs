@@ -57,6 +57,12 @@ table! {
     cuLogsRegisterCallback => log::register,
     cuLogsUnregisterCallback => log::unregister,
 
+    cuCheckpointProcessGetState => checkpoint::state,
+    cuCheckpointProcessLock => checkpoint::lock,
+    cuCheckpointProcessCheckpoint => checkpoint::checkpoint,
+    cuCheckpointProcessRestore => checkpoint::restore,
+    cuCheckpointProcessUnlock => checkpoint::unlock,
+
     cuDeviceGetCount => device::count,
     cuDeviceGet => device::get,
     cuDeviceGetName => device::name,

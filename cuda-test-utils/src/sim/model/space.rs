@@ -36,6 +36,8 @@ pub(crate) struct Space {
     pub(crate) budget: u64,
     pub(crate) reserved: u64,
     pub(crate) device_capacity: u64,
+    /// What other processes hold of each device.
+    pub(crate) device_taken: u64,
     pub(crate) host_capacity: u64,
     pub(crate) device_used: Vec<u64>,
     pub(crate) host_used: u64,
@@ -60,6 +62,7 @@ impl Space {
             budget,
             reserved: 0,
             device_capacity: device_bytes,
+            device_taken: 0,
             host_capacity: host_bytes,
             device_used: vec![0; devices],
             host_used: 0,
@@ -116,9 +119,14 @@ impl Space {
         len.checked_add(1)?.checked_next_multiple_of(GRANULARITY)
     }
 
+    /// What other processes leave of each device.
+    pub(crate) fn device_share(&self) -> u64 {
+        self.device_capacity.saturating_sub(self.device_taken)
+    }
+
     pub(crate) fn available(&self, place: Place) -> u64 {
         match place {
-            Place::Device(device) => self.device_capacity - self.device_used[device],
+            Place::Device(device) => self.device_share().saturating_sub(self.device_used[device]),
             Place::Host | Place::Numa => self.host_capacity - self.host_used,
             Place::Managed => self.host_capacity - self.managed_used,
         }

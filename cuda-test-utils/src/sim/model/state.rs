@@ -15,6 +15,7 @@ use super::pool::{Pool, Role};
 use super::schedule::Schedule;
 use super::space::Space;
 use crate::sim::code::{CONTEXT_IS_DESTROYED, Res};
+use crate::sim::driver::checkpoint::ProcessState;
 use crate::sim::driver::context::{Context, Primary, Thread};
 use crate::sim::driver::event::Event;
 use crate::sim::driver::function::Function;
@@ -37,6 +38,7 @@ const MAX_FINDINGS: usize = 1000;
 pub(crate) struct State {
     pub(crate) config: MachineBuilder,
     pub(crate) is_initialised: bool,
+    pub(crate) process: ProcessState,
     handles_issued: usize,
     pub(crate) log_listeners: BTreeMap<usize, LogListener>,
 
@@ -167,8 +169,12 @@ impl State {
         for leak in self.inventory() {
             *live.entry(leak.kind).or_default() += 1;
         }
+        let device_memory = match self.process {
+            ProcessState::Running | ProcessState::Locked => self.space.device_used.iter().sum(),
+            ProcessState::Checkpointed | ProcessState::Failed => 0,
+        };
         Usage {
-            device_memory: self.space.device_used.iter().sum::<u64>() as usize,
+            device_memory: device_memory as usize,
             pinned_memory: self.space.host_used as usize,
             managed_memory: self.space.managed_used as usize,
             address_space: self.space.reserved as usize,

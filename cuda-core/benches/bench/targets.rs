@@ -133,8 +133,29 @@ impl<'a> Judge<'a> {
             self.speed_up(&workload.case("replay_warm"), "arena", "the best peer", PEERS, 7.0);
             self.share_of_live_peak(&workload.case("peak_reserved"), 110.0);
         }
+        if !has_one_stream {
+            self.speed_up(&workload.case("replay_warm"), "arena", "the best peer", PEERS, 2.0);
+        }
         for kind in ["peak_reserved", "busy_peak_reserved"] {
-            self.over_driver_pool(&workload.case(kind), Goal::AtMost(1.1));
+            self.over_driver_pool(&workload.case(kind), Goal::AtMost(1.05));
+        }
+    }
+
+    fn at_the_limit(&mut self) {
+        let case = "threads_varied/16";
+        let (shared, apart) = (self.value(case, "arena"), self.value(case, "arena-each"));
+        self.ratio(case, "time over that with an arena each", shared, apart, Goal::AtMost(1.5));
+        let case = "at_cap_longest/8";
+        if self.ran(case) {
+            let longest = self.value(case, "arena").map(|ns| ns / 1e6);
+            self.figure(format!("{case}: the arena's"), longest, " ms", Goal::AtMost(10.0));
+        }
+        let full_overlap = self.value("pipeline/kept", "arena");
+        let is_reusing =
+            |row: &&Row| row.case.starts_with("pipeline/") && row.case != "pipeline/kept";
+        for row in self.rows.iter().filter(is_reusing) {
+            let what = format!("the {}'s time over full overlap", row.subject);
+            self.ratio(&row.case, &what, Some(row.value), full_overlap, Goal::AtMost(1.05));
         }
     }
 
@@ -280,6 +301,7 @@ pub(crate) fn judge(rows: &[Row], workloads: &[Workload]) -> Vec<Outcome> {
     let mut judge = Judge { rows, outcomes: Vec::new() };
     judge.allocators();
     judge.handles();
+    judge.at_the_limit();
     workloads.iter().for_each(|workload| judge.replays(workload));
     judge.the_rest();
     judge.transfers();

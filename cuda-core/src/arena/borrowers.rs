@@ -26,6 +26,8 @@ pub(super) struct Borrowers {
     most_peak: u64,
     /// The stream of the last miss, and how many it has had in a row.
     run_of_misses: Option<(StreamId, u32)>,
+    /// While threads contend and there is room, each heap keeps what it has and may use all of it.
+    pub(super) are_left_alone: bool,
 }
 
 struct Borrower {
@@ -47,6 +49,7 @@ impl Borrowers {
             least_peak: 0,
             most_peak: 0,
             run_of_misses: None,
+            are_left_alone: false,
         }
     }
 
@@ -103,7 +106,9 @@ impl Borrowers {
     /// The largest block that a heap should place by itself. One that is alone places them all.
     pub(super) fn largest_split(&self) -> u64 {
         const AS_GOOD_AS_ALONE: u32 = 4096;
-        if self.all.len() == 1 || self.run_of_misses.is_some_and(|(_, run)| run > AS_GOOD_AS_ALONE)
+        if self.all.len() == 1
+            || self.are_left_alone
+            || self.run_of_misses.is_some_and(|(_, run)| run > AS_GOOD_AS_ALONE)
         {
             return u64::MAX;
         }
@@ -151,6 +156,11 @@ impl Borrowers {
         self.most_peak
     }
 
+    /// The true peak is no less than this.
+    pub(super) fn least_peak(&self) -> u64 {
+        self.least_peak
+    }
+
     /// The live bytes are no more than this.
     pub(super) fn quotas(&self) -> u64 {
         self.quotas
@@ -164,6 +174,9 @@ impl Borrowers {
 
     /// Call before placing `size` bytes in a heap. Returns the quota that it may have besides.
     pub(super) fn make_room_in_quotas(&mut self, size: u64) -> u64 {
+        if self.are_left_alone {
+            return u64::MAX;
+        }
         let most = |peak| peak + Policy::peak_slack(peak);
         if self.quotas + size > most(self.least_peak) {
             let live = self.settle();

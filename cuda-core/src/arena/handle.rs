@@ -4,8 +4,8 @@ use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use super::StreamHeaps;
-use super::state::ArenaInner;
+use super::state::{ArenaInner, ArenaState};
+use super::{Heap, HeapSlot, StreamHeaps};
 use crate::context::{Gate, Progress, Teardown};
 
 #[derive(Clone)]
@@ -43,6 +43,18 @@ impl fmt::Debug for ArenaHandle {
     }
 }
 
+impl ArenaState {
+    /// Returns the heap, if that was its last block and the arena is closed.
+    pub(super) fn note_free(&mut self, slot: HeapSlot, heaps: &StreamHeaps) -> Option<Box<Heap>> {
+        self.borrowers.note_use(heaps.timeline().id());
+        if !self.is_closed {
+            return None;
+        }
+        heaps.with(slot, |heap| heap.is_watched = true);
+        self.end_heap(heaps)
+    }
+}
+
 /// A heap calls these with no lock held.
 impl ArenaInner {
     pub(crate) fn gate(&self) -> &Arc<Gate> {
@@ -51,16 +63,14 @@ impl ArenaInner {
 
     /// A block has been freed in a heap that was watched.
     pub(crate) fn note_free(self: Arc<Self>, heaps: &StreamHeaps) {
-        let mut state = self.lock();
-        state.borrowers.note_use(heaps.timeline().id());
-        if state.is_closed {
-            heaps.with(self.slot, |heap| heap.is_watched = true);
-            let ended = state.end_heap(heaps);
-            drop(state);
-            if ended.is_some() {
-                drop(ended);
-                self.gpu.clone().shared().tear_down(Shrink(self));
-            }
+        let ended = self.lock().note_free(self.slot, heaps);
+        self.shrink_after(ended);
+    }
+
+    pub(super) fn shrink_after(self: Arc<Self>, ended: Option<Box<Heap>>) {
+        if ended.is_some() {
+            drop(ended);
+            self.gpu.clone().shared().tear_down(Shrink(self));
         }
     }
 

@@ -2,42 +2,10 @@
 
 use std::sync::Arc;
 
-use super::ArenaInner;
-use crate::base::{Epoch, MIB};
+use super::{ArenaInner, Region};
+use crate::base::Epoch;
 use crate::context::Timeline;
-use crate::fit::{Fit, NodeId, Placed};
-
-/// An arena's addresses come in two regions, so that a small block never pins a large chunk.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Region {
-    /// Mapped a granule at a time. It takes blocks of any size.
-    Fine,
-    /// Mapped in larger chunks, for large blocks.
-    Coarse,
-}
-
-impl Region {
-    pub(crate) const ALL: [Self; 2] = [Self::Coarse, Self::Fine];
-    /// Until the fine region has this much, the two trade no memory while that is plentiful. So a
-    /// workload that repeats is placed in the same way each time.
-    pub(crate) const LARGE_FINE: u64 = 64 * MIB as u64;
-
-    /// Where memory is mapped for a block of `size`.
-    #[inline(always)]
-    pub(crate) fn of(size: u64) -> Self {
-        if size <= MIB as u64 { Self::Fine } else { Self::Coarse }
-    }
-
-    /// Where a block of `size` may go, best first, if there are `fine_bytes` in the fine region.
-    #[inline]
-    pub(crate) fn taking(size: u64, fine_bytes: u64) -> &'static [Self] {
-        match Self::of(size) {
-            Self::Fine => &[Self::Fine],
-            Self::Coarse if fine_bytes < Self::LARGE_FINE => &[Self::Coarse],
-            Self::Coarse => &Self::ALL,
-        }
-    }
-}
+use crate::fit::{Fit, NodeId, Placed, Span};
 
 /// A block that was freed straight after it was handed out. It is left unmerged, since a request for
 /// the same size would only split it off again.
@@ -60,10 +28,12 @@ pub(crate) struct Heap {
     pub(crate) is_asleep: bool,
     /// The arena chooses the place of a larger block, as it can see all the free memory.
     pub(crate) largest_split: u64,
+    /// See [`Region::of`].
+    pub(crate) largest_tiny: u64,
     /// The last block that was handed out, and its address, if none has been freed since.
     newest: Option<((NodeId, Region), u64)>,
     recent: Option<Recent>,
-    fits: [Fit; 2],
+    fits: [Fit; 3],
     /// While a miss has a region's blocks to search, the frees that are to be made in them.
     detached: Option<(Region, Vec<(NodeId, Epoch)>)>,
     timeline: Arc<Timeline>,
@@ -79,6 +49,7 @@ impl Heap {
             is_watched: true,
             is_asleep: false,
             largest_split: u64::MAX,
+            largest_tiny: 0,
             newest: None,
             recent: None,
             fits: Default::default(),
@@ -123,16 +94,16 @@ impl Heap {
         if self.recent.is_some() {
             self.merge_recent(self.timeline.finished());
         }
-        let region = Region::of(size);
+        let region = Region::of(size, self.largest_tiny);
         match self.fits[region as usize].allocate(size) {
             Some(placed) => Some((placed, region)),
-            None => self.split_elsewhere(size),
+            None => self.split_elsewhere(size, region),
         }
     }
 
     #[cold]
-    fn split_elsewhere(&mut self, size: u64) -> Option<(Placed, Region)> {
-        let &region = Region::taking(size, self.borrowed(Region::Fine)).get(1)?;
+    fn split_elsewhere(&mut self, size: u64, region: Region) -> Option<(Placed, Region)> {
+        let &region = region.and_spillover(self.borrowed(Region::Fine)).get(1)?;
         Some((self.fits[region as usize].allocate(size)?, region))
     }
 
@@ -182,6 +153,13 @@ impl Heap {
             Some((detached, frees)) if *detached == region => frees.push((node, busy_until)),
             _ => self.fits[region as usize].free(node, busy_until, finished),
         }
+    }
+
+    /// Takes a live block out of the heap. Hold the arena's lock, so that no region is detached.
+    pub(super) fn remove(&mut self, node: NodeId, size: u64, region: Region) -> Span {
+        self.live -= size;
+        self.newest = None;
+        self.fit(region, self.timeline.finished()).remove_used(node)
     }
 
     /// See [`Fit::split_off`]. It is `None` while the region is detached.

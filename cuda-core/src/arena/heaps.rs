@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::{Heap, Region};
 use crate::base::{Backoff, Epoch, Mutex, Rank};
 use crate::context::{Gate, SpareLock, Timeline};
-use crate::fit::{Fit, NodeId, Placed};
+use crate::fit::{Fit, NodeId, Placed, Span};
 use crate::runtime::Stream;
 use crate::runtime::StreamState;
 
@@ -59,11 +59,33 @@ impl Drop for SlotLease {
 pub(crate) struct Block {
     slot: HeapSlot,
     node: NodeId,
-    /// A copy, which spares a free the wait for its node. The lowest bit is set in the coarse region.
+    /// A copy, which spares a free the wait for its node. The lowest bits are its region.
     size_and_region: NonZeroU64,
 }
 
 impl Block {
+    const REGION_BITS: u64 = 3;
+
+    #[inline(always)]
+    fn new(slot: HeapSlot, node: NodeId, size: u64, region: Region) -> Self {
+        let size_and_region = NonZeroU64::new(size | region as u64).unwrap_or(NonZeroU64::MAX);
+        Self { slot, node, size_and_region }
+    }
+
+    #[inline(always)]
+    fn size(&self) -> u64 {
+        self.size_and_region.get() & !Self::REGION_BITS
+    }
+
+    #[inline(always)]
+    fn region(&self) -> Region {
+        match self.size_and_region.get() & Self::REGION_BITS {
+            0 => Region::Tiny,
+            1 => Region::Fine,
+            _ => Region::Coarse,
+        }
+    }
+
     #[inline(always)]
     pub(crate) fn slot(&self) -> HeapSlot {
         self.slot
@@ -81,9 +103,7 @@ pub(crate) struct Hit {
 impl Hit {
     #[inline(always)]
     fn new(stream: Stream, slot: HeapSlot, placed: Placed, region: Region, size: u64) -> Self {
-        let tagged = size | u64::from(region == Region::Coarse);
-        let size_and_region = NonZeroU64::new(tagged).unwrap_or(NonZeroU64::MAX);
-        Self { stream, block: Block { slot, node: placed.node, size_and_region }, placed, size }
+        Self { stream, block: Block::new(slot, placed.node, size, region), placed, size }
     }
 
     #[inline(always)]
@@ -160,6 +180,13 @@ impl StreamHeaps {
         });
     }
 
+    /// Takes a block's addresses out of its heap. Hold the arena's lock.
+    pub(super) fn remove_block(&self, block: Block) -> (Region, Span) {
+        let span =
+            self.with(block.slot, |heap| heap.remove(block.node, block.size(), block.region()));
+        (block.region(), span.expect("a heap lasts as long as its blocks"))
+    }
+
     /// Takes the heap out, unless it has live blocks.
     pub(crate) fn remove_if_empty(&self, slot: HeapSlot) -> Option<Box<Heap>> {
         self.lock().with(|table| table.heaps.get_mut(slot.0 as usize)?.take_if(|it| it.live == 0))
@@ -202,7 +229,8 @@ impl Stream {
     }
 
     /// For a miss. Runs `prepare` on the heap, and then takes a block from the first of `regions`
-    /// that has room. The quota rises to what is live then, plus `extra`, and is returned.
+    /// that has room. The quota rises to what is live then, plus as much of `extra` as the heap has,
+    /// and is returned.
     pub(crate) fn place(
         &self,
         slot: HeapSlot,
@@ -217,7 +245,8 @@ impl Stream {
             prepare(heap);
             let mut place = |&region| Some((heap.place(size, region, finished)?, region));
             let (placed, region) = regions.iter().find_map(&mut place)?;
-            heap.quota = heap.quota.max(heap.live + extra);
+            let borrowed = Region::ALL.iter().map(|&it| heap.borrowed(it)).sum();
+            heap.quota = heap.quota.max(heap.live.saturating_add(extra).min(borrowed));
             // The arena is about to note that the heap is in use.
             heap.is_watched = false;
             Some((placed, region, heap.quota))
@@ -240,10 +269,8 @@ impl Stream {
 
     /// Cuts a block of this stream's down to `size`, and returns the rest, if there is any.
     pub(crate) fn split_block(&self, block: &mut Block, size: u64) -> Option<Block> {
-        let tagged = block.size_and_region.get();
-        let region = if tagged & 1 == 1 { Region::Coarse } else { Region::Fine };
-        let kept = NonZeroU64::new(size | (tagged & 1))?;
-        let size_and_region = NonZeroU64::new(tagged - size).filter(|rest| rest.get() > 1)?;
+        let region = block.region();
+        let rest = NonZeroU64::new(block.size() - size)?.get();
         let mut node = None;
         Backoff::until(|| {
             let split =
@@ -251,20 +278,17 @@ impl Stream {
             node = split.expect("a heap lasts as long as its blocks");
             node.is_some()
         });
-        block.size_and_region = kept;
-        Some(Block { slot: block.slot, node: node?, size_and_region })
+        *block = Block::new(block.slot, block.node, size, region);
+        Some(Block::new(block.slot, node?, rest, region))
     }
 
     /// Frees a block of this stream's, and ends this reference to the stream. All work on the block
     /// is before the end of `busy_until` here.
     #[inline(always)]
     pub(crate) fn free_block(self, block: Block, busy_until: Epoch) {
-        let Block { slot, node, .. } = &block;
-        let tagged = block.size_and_region.get();
-        let region = if tagged & 1 == 1 { Region::Coarse } else { Region::Fine };
-        let slot = *slot;
-        let node = *node;
-        let size = tagged & !1;
+        let Block { slot, node, .. } = block;
+        let region = block.region();
+        let size = block.size();
         let watched = SpareLock::give(
             self.into_state(),
             #[inline(always)]

@@ -1,7 +1,8 @@
 //! Lending idle memory to heaps, and taking it back. Nothing here calls the driver.
 
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
+use super::parking::ParkedSpan;
 use super::policy::Policy;
 use super::state::ArenaState;
 use super::{Heap, HeapSlot, Hit, Region, StreamHeaps};
@@ -66,7 +67,18 @@ impl ArenaState {
         regions: &[Region],
         least_hole: u64,
     ) -> bool {
-        let finished = heaps.timeline().finished();
+        self.withdraw_as_of(heaps.timeline().finished(), slot, heaps, regions, least_hole)
+    }
+
+    /// Like [`ArenaState::withdraw`], and parks all that was in use after `finished`.
+    pub(super) fn withdraw_as_of(
+        &mut self,
+        finished: Epoch,
+        slot: HeapSlot,
+        heaps: &StreamHeaps,
+        regions: &[Region],
+        least_hole: u64,
+    ) -> bool {
         let largest_split = self.borrowers.largest_split();
         let taken = heaps.with(slot, |heap| {
             heap.is_watched = true;
@@ -75,7 +87,7 @@ impl ArenaState {
         });
         let taken = taken.unwrap_or_default();
         let may_be_more = taken.blocks == BATCH;
-        self.take_back(heaps, taken);
+        self.take_back(heaps, taken, finished);
         may_be_more
     }
 
@@ -106,26 +118,27 @@ impl ArenaState {
         }
     }
 
-    fn take_back(&mut self, heaps: &StreamHeaps, taken: Taken) {
+    fn take_back(&mut self, heaps: &StreamHeaps, taken: Taken, finished: Epoch) {
         let timeline = heaps.timeline();
         for (region, span, epoch) in taken.parts {
-            if timeline.is_known_finished(epoch) {
+            if epoch <= finished {
                 self.space(region).add_idle(span);
             } else {
-                self.parked.push(Ticket::new(timeline, epoch), (region, span));
+                let parked = ParkedSpan { region, span, origin: None };
+                self.parked.push(smallvec![Ticket::new(timeline, epoch)], parked);
             }
         }
     }
 
     /// Moves completed frees to the shared free list.
     pub(super) fn take_finished(&mut self) {
-        self.parked.take_finished(|(region, span)| self.spaces[region as usize].add_idle(span));
+        self.parked.take_finished(|it| self.spaces[it.region as usize].add_idle(it.span));
     }
 
     /// Like [`ArenaState::take_finished`], for one stream.
     pub(super) fn take_finished_on(&mut self, stream: StreamId) {
         self.parked
-            .take_finished_on(stream, |(region, span)| self.spaces[region as usize].add_idle(span));
+            .take_finished_on(stream, |it| self.spaces[it.region as usize].add_idle(it.span));
     }
 
     /// A block from memory that `stream` may use at once: its own, then what is idle.
@@ -156,9 +169,9 @@ impl ArenaState {
         size: u64,
     ) -> Option<Hit> {
         const COARSE: Region = Region::Coarse;
-        self.unpark(slot, stream);
-        let idle = &mut self.space(COARSE).idle;
         let finished = stream.timeline().finished();
+        self.unpark(slot, stream, finished);
+        let idle = &mut self.space(COARSE).idle;
         let own = stream.heaps().with(slot, |heap| {
             let own = heap.fit(COARSE, finished);
             absorb_neighbours(own, idle, finished);
@@ -174,9 +187,12 @@ impl ArenaState {
         self.place(slot, stream, size, &[COARSE], loan.as_slice())
     }
 
-    /// Where a block of `size` may go while memory is plentiful.
-    pub(super) fn regions_for(&self, size: u64) -> &'static [Region] {
-        Region::taking(size, self.spaces[Region::Fine as usize].chunks.bytes())
+    /// Where a block of `region` may go while memory is plentiful.
+    pub(super) fn regions_for(&self, region: Region) -> &'static [Region] {
+        // A heap goes by its own fine bytes, so a block that it would not place there misses every time.
+        let is_shared = !self.borrowers.are_left_alone;
+        let fine_bytes = self.spaces[Region::Fine as usize].chunks.bytes();
+        region.and_spillover(if is_shared { fine_bytes } else { 0 })
     }
 
     fn take_parked(
@@ -187,10 +203,14 @@ impl ArenaState {
     ) -> Option<(Region, LentSpan)> {
         let taken = self.parked.edit_lane(stream.id(), |lane| {
             let recent = lane.iter().enumerate().rev().take(BATCH);
-            let roomy =
-                recent.filter(|(_, (_, (at, span)))| regions.contains(at) && length(span) >= size);
-            let (index, _) = roomy.min_by_key(|(_, (_, (_, span)))| length(span))?;
-            let (epoch, (region, span)) = &mut lane[index];
+            let roomy = recent.map(|(index, (_, parked))| (index, parked)).filter(|(_, it)| {
+                regions.contains(&it.item.region)
+                    && length(&it.item.span) >= size
+                    && it.is_usable_on(stream.id())
+            });
+            let (index, _) = roomy.min_by_key(|(_, parked)| length(&parked.item.span))?;
+            let (epoch, parked) = &mut lane[index];
+            let ParkedSpan { region, span, .. } = &mut parked.item;
             let loan = (*region, (span.start..span.start + size, *epoch));
             span.start += size;
             if span.is_empty() {
@@ -202,14 +222,19 @@ impl ArenaState {
     }
 
     /// Gives a stream back all that it has parked, where it may merge. Says whether there was any.
-    pub(super) fn unpark(&mut self, slot: HeapSlot, stream: &Stream) -> bool {
-        let Some(lane) = self.parked.edit_lane(stream.id(), std::mem::take) else { return false };
-        let finished = stream.timeline().finished();
-        for (epoch, (region, span)) in lane {
-            stream.heaps().with(slot, |heap| heap.fit(region, finished).add(span, epoch, finished));
-        }
-        self.borrowers.note_use(stream.id());
-        true
+    pub(super) fn unpark(&mut self, slot: HeapSlot, stream: &Stream, finished: Epoch) -> bool {
+        let has_any = self.parked.edit_lane(stream.id(), |lane| {
+            let before = lane.len();
+            lane.retain(|(epoch, parked)| {
+                let ParkedSpan { region, span, .. } = &parked.item;
+                let add = |heap: &mut Heap| {
+                    heap.fit(*region, finished).add(span.clone(), *epoch, finished);
+                };
+                !(parked.is_usable_on(stream.id()) && stream.heaps().with(slot, add).is_some())
+            });
+            lane.len() < before
+        });
+        has_any == Some(true) && self.borrowers.note_use(stream.id()).is_some()
     }
 
     /// Adds `loans` to the first of `regions` in the stream's heap, and takes a block from those.
@@ -226,6 +251,7 @@ impl ArenaState {
         let largest_split = self.borrowers.largest_split();
         let (hit, quota) = stream.place(slot, size, extra, regions, |heap| {
             heap.largest_split = largest_split;
+            heap.largest_tiny = heap.owner.largest_tiny();
             for (span, epoch) in loans {
                 heap.fit(regions[0], finished).add(span.clone(), *epoch, finished);
             }
@@ -249,11 +275,12 @@ impl ArenaState {
     pub(super) fn end_heap(&mut self, heaps: &StreamHeaps) -> Option<Box<Heap>> {
         let mut heap = self.borrowers.remove(heaps)?;
         loop {
-            let taken = take_free_blocks(&mut heap, &Region::ALL, 0, heaps.timeline().finished());
+            let finished = heaps.timeline().finished();
+            let taken = take_free_blocks(&mut heap, &Region::ALL, 0, finished);
             if taken.blocks == 0 {
                 return Some(heap);
             }
-            self.take_back(heaps, taken);
+            self.take_back(heaps, taken, finished);
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
-use super::grow::Grown;
+use super::grow::{Grown, Search};
 use super::policy::Policy;
 use super::sleep::asleep;
 use super::state::{ArenaInner, ArenaState, Mode};
@@ -22,9 +22,10 @@ pub(super) struct Miss<'a> {
     pub(super) arena: &'a Arc<ArenaInner>,
     pub(super) stream: &'a Stream,
     pub(super) size: u64,
+    pub(super) region: Region,
     requested: usize,
-    /// Whether the live blocks left it room under the cap when it began.
-    is_under_cap: bool,
+    /// Whether the live blocks and the older waiters left it room when it began.
+    has_room: bool,
     /// The driver's first refusal, and how many times it has refused memory.
     pub(super) refusal: Option<Error>,
     pub(super) refusals: u32,
@@ -32,25 +33,24 @@ pub(super) struct Miss<'a> {
     pub(super) device_is_short: bool,
     /// The addresses that could not be reserved.
     pub(super) addresses_lacking: usize,
-    /// [`ArenaState::gains`] when it last looked for a place.
-    pub(super) gains_seen: u64,
     /// Reservations to give back if it fails.
     pub(super) reserved: Vec<Span>,
 }
 
 impl<'a> Miss<'a> {
     pub(super) fn new(arena: &'a Arc<ArenaInner>, stream: &'a Stream, bytes: NonZeroUsize) -> Self {
+        let size = Allocation::block_size(bytes);
         Self {
             arena,
             stream,
-            size: Allocation::block_size(bytes),
+            size,
+            region: Region::of(size, arena.largest_tiny()),
             requested: bytes.get(),
-            is_under_cap: false,
+            has_room: false,
             refusal: None,
             refusals: 0,
             device_is_short: false,
             addresses_lacking: 0,
-            gains_seen: 0,
             reserved: Vec::new(),
         }
     }
@@ -75,17 +75,19 @@ impl<'a> Miss<'a> {
     /// The stream's own free memory, and the arena's.
     fn take_idle(&mut self, entered: Option<&Entered>) -> Result<Option<Hit>> {
         let mut state = self.lock()?;
-        self.is_under_cap = self.could_ever_fit(&mut state);
-        if !self.is_under_cap {
+        self.has_room = self.fits_beside(&mut state, 0)
+            && (entered.is_none() || self.obstacle(&mut state, None).is_none());
+        if !self.has_room {
             return Ok(None);
         }
+        state.borrowers.are_left_alone = state.contention.is_high() && self.can_be_generous(&state);
         state.borrowers.note_miss(self.stream.id());
         // Where a large block goes decides the footprint, so it chooses among all the free memory.
         if self.arena.mode == Mode::Shared && self.size > state.borrowers.largest_split() {
             for _ in 0..self.heaps_to_visit(&state) {
                 self.withdraw_from_next_heap(&mut state, Policy::USEFUL_HOLE);
             }
-            if let Some(entered) = entered.filter(|_| state.parked.streams() > 0) {
+            if let Some(entered) = entered.filter(|_| !state.parked.is_empty()) {
                 let tickets = self.parked_by_others(&mut state);
                 drop(state);
                 tickets.iter().try_for_each(|ticket| poll_and_mark(entered, ticket).map(drop))?;
@@ -100,13 +102,13 @@ impl<'a> Miss<'a> {
             }
         }
         // Perhaps only the quota was in the way.
-        let regions = state.regions_for(self.size);
+        let regions = state.regions_for(self.region);
         Ok(self.place(&mut state, regions).or_else(|| self.lend(&mut state)))
     }
 
     /// Memory that other streams no longer use. It waits for none of them.
     fn take_from_other_streams(&mut self, entered: &Entered) -> Result<Option<Hit>> {
-        if !self.is_under_cap || self.arena.mode != Mode::Shared {
+        if !self.has_room || self.arena.mode != Mode::Shared {
             return Ok(None);
         }
         let mut state = self.lock()?;
@@ -127,7 +129,7 @@ impl<'a> Miss<'a> {
             } else if heaps.next().is_some() {
                 let least_hole = self.size.min(Policy::USEFUL_HOLE);
                 let other = self.withdraw_from_next_heap(&mut state, least_hole);
-                tickets.extend(other.and_then(|stream| state.parked.newest_on(stream)));
+                tickets.extend(other.and_then(|stream| state.parked.lanes().newest_on(stream)));
             } else {
                 return Ok(None);
             }
@@ -139,15 +141,20 @@ impl<'a> Miss<'a> {
 
     /// New memory, if the cap and the device have room as things are.
     fn map_new(&mut self, entered: &Entered) -> Result<Option<Hit>> {
-        if !self.is_under_cap {
+        if !self.has_room {
             return Ok(None);
         }
         if self.arena.mode == Mode::Shared {
+            if self.follow_dropped_if_far_ahead()?
+                && let Some(hit) = self.lend(&mut *self.lock()?)
+            {
+                return Ok(Some(hit));
+            }
             self.make_way_for_small_blocks(entered)?;
         }
-        match self.grow(entered, false)? {
+        match self.grow(entered, Search::Nearby)? {
             Grown::Placed(hit) => Ok(Some(hit)),
-            Grown::TryAgain | Grown::NoRoom => Ok(None),
+            Grown::TryAgain | Grown::NoRoom(_) => Ok(None),
         }
     }
 
@@ -165,7 +172,7 @@ impl<'a> Miss<'a> {
 
     /// The arena's lock, with a heap for the stream.
     pub(super) fn lock(&self) -> Result<Guard<'a, ArenaState>> {
-        let mut state = self.arena.lock();
+        let mut state = self.arena.lock_noting_wait();
         if self.arena.sleep.is_asleep() {
             return Err(asleep());
         }
@@ -177,13 +184,20 @@ impl<'a> Miss<'a> {
         Ok(state)
     }
 
-    pub(super) fn could_ever_fit(&self, state: &mut ArenaState) -> bool {
-        let fits_beside = |live: u64| self.size.saturating_add(live) <= self.arena.policy.limit();
-        fits_beside(state.borrowers.quotas()) || fits_beside(state.borrowers.settle())
+    /// Whether the limit has room for it, the live blocks and `others`.
+    pub(super) fn fits_beside(&self, state: &mut ArenaState, others: u64) -> bool {
+        let wanted = self.size.saturating_add(others);
+        let fits = |live: u64| wanted.saturating_add(live) <= self.arena.policy.limit();
+        fits(state.borrowers.quotas()) || fits(state.borrowers.settle())
+    }
+
+    fn can_be_generous(&self, state: &ArenaState) -> bool {
+        let most = self.arena.policy.generous_reserve(state.borrowers.least_peak());
+        self.arena.mode == Mode::Shared && state.reserved.used() as u64 + self.size <= most
     }
 
     pub(super) fn lend(&self, state: &mut ArenaState) -> Option<Hit> {
-        state.lend(self.arena.slot, self.stream, self.size, state.regions_for(self.size))
+        state.lend(self.arena.slot, self.stream, self.size, state.regions_for(self.region))
     }
 
     pub(super) fn place(&self, state: &mut ArenaState, regions: &[Region]) -> Option<Hit> {
@@ -196,7 +210,8 @@ impl<'a> Miss<'a> {
     }
 
     fn heaps_to_visit(&self, state: &ArenaState) -> usize {
-        state.borrowers.with_free_memory().min(self.streams_to_ask())
+        let most = if state.borrowers.are_left_alone { 0 } else { self.streams_to_ask() };
+        state.borrowers.with_free_memory().min(most)
     }
 
     /// Takes a batch of free blocks from the next heap that may have some, unless that is the stream's
@@ -216,6 +231,7 @@ impl<'a> Miss<'a> {
         let own = self.stream.id();
         let others = state
             .parked
+            .lanes()
             .oldest_after(state.last_asked.unwrap_or(own))
             .filter(|it| it.stream() != own);
         let tickets = Vec::from_iter(others.take(self.streams_to_ask()));

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::Region;
 use super::cap::SharedCap;
+use crate::context::most_run_ahead;
 use crate::fit::{Span, length};
 
 const KIB: u64 = 1 << 10;
@@ -35,6 +36,8 @@ impl Policy {
     const LEAST_SLACK: u64 = 64 * MIB;
     /// While memory is plentiful, a heap keeps smaller holes between its live blocks.
     pub(super) const USEFUL_HOLE: u64 = 32 * KIB;
+    /// Under a lower limit, a granule for tiny blocks alone would cost more than it saves.
+    const LEAST_LIMIT_FOR_TINY: u64 = 256 * MIB;
     /// Before mapping this much, the device is asked whether it has it.
     pub(super) const WORTH_ASKING: u64 = 256 * MIB;
 
@@ -44,8 +47,29 @@ impl Policy {
         self.cap.limit().min(self.device_memory) as u64
     }
 
+    /// See [`Region::of`].
+    #[inline]
+    pub(super) fn largest_tiny(&self) -> u64 {
+        if self.limit() >= Self::LEAST_LIMIT_FOR_TINY { Region::LARGEST_TINY } else { 0 }
+    }
+
+    /// How much a stream may have dropped and in use elsewhere before it waits for the oldest. With a
+    /// cap, that alone is the bound.
+    pub(super) fn most_run_ahead(&self) -> u64 {
+        if self.cap.limit() < self.device_memory {
+            u64::MAX
+        } else {
+            most_run_ahead(self.device_memory) as u64
+        }
+    }
+
+    /// The reserve up to which threads that contend keep their free blocks to themselves.
+    pub(super) fn generous_reserve(&self, peak_live: u64) -> u64 {
+        (8 * peak_live + 256 * MIB).min(u64::midpoint(peak_live, self.limit()))
+    }
+
     fn chunk(&self, region: Region) -> u64 {
-        if region == Region::Fine {
+        if region != Region::Coarse {
             return self.granularity;
         }
         let usual = (self.limit() / Self::CHUNKS_IN_LIMIT).min(Self::LARGEST_CHUNK);

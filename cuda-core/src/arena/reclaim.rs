@@ -1,6 +1,8 @@
 //! Giving idle chunks and addresses back to the device.
 
-use cuda_driver::Mapping;
+use std::sync::Arc;
+
+use cuda_driver::{Mapping, PhysicalMemory};
 
 use super::Region;
 use super::miss::poll_and_mark;
@@ -19,13 +21,19 @@ impl ArenaState {
         Region::ALL.into_iter().flat_map(of_region).collect()
     }
 
-    /// Whether a block might fit, given `room` for new memory, once all that is parked is idle.
-    pub(super) fn may_fit_when_finished(&self, size: u64, room: u64, granularity: u64) -> bool {
+    /// Whether a block might fit, given `room` for new memory, once the work that `ends` accepts is over.
+    pub(super) fn may_fit_after(
+        &self,
+        ends: impl Fn(&[Ticket]) -> bool,
+        size: u64,
+        room: u64,
+        granularity: u64,
+    ) -> bool {
         let mut releasable = 0;
         let mut most_pinned = 0;
         for (region, space) in Region::ALL.map(|region| (region, &self.spaces[region as usize])) {
-            let parked =
-                self.parked.iter().filter(|(at, _)| *at == region).map(|(_, span)| span.clone());
+            let parked = self.parked.iter().filter(|it| it.item.region == region && ends(&it.work));
+            let parked = parked.map(|parked| parked.item.span.clone());
             let mut free = Vec::from_iter(parked.chain(space.idle.gaps(0).map(|gap| gap.span)));
             free.sort_unstable_by_key(|span| span.start);
             free.dedup_by(|upper, lower| {
@@ -58,11 +66,28 @@ pub(super) struct Unmapping<'a> {
     in_flight: RwGuard<'a>,
 }
 
+impl Unmapping<'_> {
+    pub(super) fn bytes(&self) -> usize {
+        self.chunks.iter().map(|(_, span, _)| length(span) as usize).sum()
+    }
+
+    /// Keeps the memory of a chunk for each of `wanted` that one is the size of. Mapping it again is
+    /// faster than releasing it and creating more, and no other program can take it meanwhile.
+    pub(super) fn keep_for(&self, wanted: impl Iterator<Item = u64>) -> Vec<Arc<PhysicalMemory>> {
+        let mut left = Vec::from_iter(self.chunks.iter().filter_map(|(.., it)| it.as_ref()));
+        let mut take = |bytes| {
+            let index = left.iter().rposition(|mapping| mapping.size() as u64 == bytes)?;
+            Some(left.swap_remove(index).physical().clone())
+        };
+        wanted.filter_map(&mut take).collect()
+    }
+}
+
 impl ArenaInner {
     /// Asks every stream about what it has parked, and makes idle what has finished.
     pub(super) fn poll_parked(&self, entered: &Entered) -> Result<()> {
         loop {
-            let tickets = self.lock().parked.oldest();
+            let tickets = self.lock().parked.lanes().oldest();
             let mut any_has_finished = false;
             for ticket in &tickets {
                 any_has_finished |= poll_and_mark(entered, ticket)?;
@@ -85,7 +110,7 @@ impl ArenaInner {
         let chunks = pick(&state, state.idle_chunks(self.policy.granularity));
         let unmapping = self.take_chunks(&mut state, &chunks);
         drop(state);
-        self.unmap(entered, unmapping)
+        self.unmap(entered, unmapping, 0)
     }
 
     /// The caller shares `mappings`.
@@ -103,8 +128,9 @@ impl ArenaInner {
         Unmapping { chunks, in_flight: self.in_flight.shared() }
     }
 
-    /// Returns the bytes that it has released. A chunk that cannot be unmapped stays.
-    pub(super) fn unmap(&self, _: &Entered, unmapping: Unmapping<'_>) -> Result<u64> {
+    /// Returns the bytes that it has released. A chunk that cannot be unmapped stays. If all can be, then
+    /// `kept` of their bytes still count against the cap, for the caller to map.
+    pub(super) fn unmap(&self, _: &Entered, unmapping: Unmapping<'_>, kept: usize) -> Result<u64> {
         let Unmapping { mut chunks, in_flight } = unmapping;
         let mut outcome = Ok(());
         let mut released = 0;
@@ -120,7 +146,7 @@ impl ArenaInner {
         }
         let mut state = self.lock();
         drop(in_flight);
-        state.reserved.refund(released as usize);
+        state.reserved.refund(released as usize - if outcome.is_ok() { kept } else { 0 });
         for (region, span, mapping) in chunks {
             let space = state.space(region);
             match mapping {
@@ -191,6 +217,6 @@ impl Cache for ArenaInner {
     }
 
     fn work_on_freed_memory(&self) -> Vec<Ticket> {
-        if self.mode == Mode::Shared { self.lock().parked.newest() } else { Vec::new() }
+        if self.mode == Mode::Shared { self.parked_work() } else { Vec::new() }
     }
 }

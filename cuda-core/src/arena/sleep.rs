@@ -124,7 +124,7 @@ impl ArenaInner {
         drop(state);
 
         let map = |(region, run): &(Region, Vec<Span>)| {
-            self.map(entered, &addresses[*region as usize], run, &grants)
+            self.map(entered, &addresses[*region as usize], run, &grants, &mut Vec::new())
         };
         let mapped = self.gpu.with_reclaim(entered, bytes, || runs.iter().map(map).collect());
         let restored = mapped.and_then(|mapped| backup.restore(entered, &self.staging, mapped, ()));

@@ -21,8 +21,6 @@ pub(super) struct Space {
     /// Without memory. Spans that touch are joined.
     pub(super) vacant: Chunks<()>,
     pub(super) addresses: Addresses,
-    /// How many times addresses have become idle or vacant.
-    pub(super) gains: u64,
     /// Where the last reservation ended.
     pub(super) frontier: Option<DevicePtr>,
 }
@@ -71,7 +69,6 @@ impl Space {
     }
 
     pub(super) fn add_vacant(&mut self, mut span: Span) {
-        self.gains += 1;
         if let Some(below) = self.vacant_at(span.start - 1) {
             self.vacant.remove(below.start);
             span.start = below.start;
@@ -96,7 +93,6 @@ impl Space {
 
     pub(super) fn add_idle(&mut self, span: Span) {
         if !span.is_empty() {
-            self.gains += 1;
             self.idle.add(span, Epoch::START, Epoch::START);
         }
     }

@@ -1,18 +1,22 @@
 //! What an arena's streams share.
 
-use std::sync::Arc;
+use std::sync::{Arc, Condvar};
+use std::time::Instant;
 
 use cuda_driver::{Access, DevicePtr, PhysicalMemory, PhysicalProperties};
 
 use super::borrowers::Borrowers;
 use super::cap::Reserved;
+use super::contention::Contention;
+use super::parking::ParkedSpan;
 use super::policy::Policy;
 use super::space::Space;
+use super::waiters::Waiters;
 use super::{HeapSlot, Region, SlotLease};
 use crate::backing::{Addresses, Grant, MappedRun, Staging};
 use crate::base::{FairRwLock, Guard, MemoryStats, Mutex, Rank, Result, Shortage, Usage};
 use crate::context::{
-    DeferredDrop, DeviceState, Drops, Entered, Label, LedgerEntry, Pending, StreamId, Teardown,
+    DeferredDrop, DeviceState, Drops, Entered, Label, LedgerEntry, Parked, StreamId, Teardown,
     Ticket, first_pending,
 };
 use crate::fit::{Span, length};
@@ -53,15 +57,21 @@ pub(crate) struct ArenaInner {
     /// It is taken and let go under the state's lock.
     pub(super) in_flight: FairRwLock,
     /// Held while a region's addresses are extended. Two threads would not get them in one piece.
-    pub(super) reserving: [FairRwLock; 2],
+    pub(super) reserving: [FairRwLock; 3],
+    /// Taken for a search of the whole arena, so that those long holds of its lock come in turn.
+    pub(super) searching: FairRwLock,
+    /// Notified when one of [`ArenaState::waiters`] has been served, or has failed.
+    pub(super) waiter_left: Condvar,
     /// Never held while memory is mapped or unmapped, or while a stream is asked or waited for.
     state: DeferredDrop<Mutex<ArenaState>>,
 }
 
 pub(super) struct ArenaState {
-    pub(super) spaces: [Space; 2],
+    pub(super) spaces: [Space; 3],
     /// Spans that streams have given back, but may still be using.
-    pub(super) parked: Pending<(Region, Span)>,
+    pub(super) parked: Parked<ParkedSpan>,
+    pub(super) waiters: Waiters,
+    pub(super) contention: Contention,
     /// The stream whose parked spans a miss asked about last. The next begins after it.
     pub(super) last_asked: Option<StreamId>,
     pub(super) borrowers: Borrowers,
@@ -91,7 +101,9 @@ impl ArenaInner {
         let slot = lease.slot();
         let state = ArenaState {
             spaces: Default::default(),
-            parked: Pending::default(),
+            parked: Parked::default(),
+            waiters: Waiters::default(),
+            contention: Contention::default(),
             last_asked: None,
             borrowers: Borrowers::new(slot),
             reserved: Reserved::new(&policy.cap),
@@ -115,6 +127,8 @@ impl ArenaInner {
             mappings: FairRwLock::default(),
             in_flight: FairRwLock::default(),
             reserving: Default::default(),
+            searching: FairRwLock::default(),
+            waiter_left: Condvar::new(),
             state,
         });
         arena.policy.cap.join(&arena);
@@ -125,6 +139,23 @@ impl ArenaInner {
     #[inline]
     pub(super) fn lock(&self) -> Guard<'_, ArenaState> {
         self.state.lock()
+    }
+
+    /// Like [`ArenaInner::lock`], for a miss. It notes how long that took.
+    #[inline]
+    pub(super) fn lock_noting_wait(&self) -> Guard<'_, ArenaState> {
+        self.state.try_lock().unwrap_or_else(|| {
+            let began = Instant::now();
+            let mut state = self.lock();
+            state.contention.note_wait(began);
+            state
+        })
+    }
+
+    /// See [`Region::of`].
+    #[inline]
+    pub(super) fn largest_tiny(&self) -> u64 {
+        if self.mode == Mode::Shared { self.policy.largest_tiny() } else { 0 }
     }
 
     /// For a public call's first lock.
@@ -153,18 +184,23 @@ impl ArenaInner {
         }
     }
 
-    /// Puts fresh chunks at `spans`, which lie end to end.
+    /// Puts chunks at `spans`, which lie end to end. It uses those of `spare` that are the right size.
     pub(super) fn map(
         &self,
         entered: &Entered,
         addresses: &Addresses,
         spans: &[Span],
         grants: &[Grant],
+        spare: &mut Vec<Arc<PhysicalMemory>>,
     ) -> Result<MappedRun> {
         let properties = PhysicalProperties::new(self.gpu.location());
         let create = |span| {
-            PhysicalMemory::create(self.gpu.context(entered), length(span) as usize, &properties)
-                .map(Arc::new)
+            let bytes = length(span) as usize;
+            match spare.iter().rposition(|memory| memory.size() == bytes) {
+                Some(index) => Ok(spare.swap_remove(index)),
+                None => PhysicalMemory::create(self.gpu.context(entered), bytes, &properties)
+                    .map(Arc::new),
+            }
         };
         let start = DevicePtr::from_raw(spans.first().map_or(0, |first| first.start));
         addresses.map(start, spans.iter().map(create), grants)
@@ -174,11 +210,6 @@ impl ArenaInner {
 impl ArenaState {
     pub(super) fn space(&mut self, region: Region) -> &mut Space {
         &mut self.spaces[region as usize]
-    }
-
-    /// Counts growth of free space. A miss tries again if it has changed.
-    pub(super) fn gains(&self) -> u64 {
-        self.spaces.iter().map(|space| space.gains).sum()
     }
 
     fn address_space(&self) -> usize {
@@ -205,7 +236,7 @@ impl ArenaState {
         // While it sleeps, live buffers have no memory.
         let is_all_in_use = mode == Mode::GraphPool && self.graphs > 0;
         let live = if is_all_in_use { reserved } else { reserved.min(live + self.kept_by_graphs) };
-        let awaiting_free = self.parked.iter().map(|(_, span)| length(span)).sum::<u64>() as usize;
+        let awaiting_free = self.parked_bytes() as usize;
         Usage { live, awaiting_free, cached: reserved.saturating_sub(live + awaiting_free), cap }
     }
 
@@ -218,7 +249,7 @@ impl ArenaState {
 
 impl Teardown for Mutex<ArenaState> {
     fn pending_work(&self, entered: &Entered) -> Option<Ticket> {
-        let tickets = self.lock().parked.newest();
+        let tickets = self.lock().parked.all_work();
         first_pending(entered, tickets)
     }
 }
@@ -226,7 +257,7 @@ impl Teardown for Mutex<ArenaState> {
 impl Drop for ArenaState {
     fn drop(&mut self) {
         let waited = self.gpu.enter().and_then(|entered| {
-            self.parked.take_all().try_for_each(|(work, _)| work.wait(&entered))
+            self.parked.all_work().iter().try_for_each(|work| work.wait(&entered))
         });
         if waited.is_err() {
             // Work may still be using the memory.

@@ -9,7 +9,7 @@ use super::PinnedSlabs;
 use super::pinned::Obstacle;
 use super::slab_books::{GRAIN, Request};
 use crate::base::{ErrorKind, Result, Shortage};
-use crate::context::{Entered, Ticket, wait_briefly};
+use crate::context::{Entered, Ticket, Tickets, last_of_each_stream, wait_briefly};
 
 /// Part of a slab. It goes back when this is dropped, and is reused after the work that it was told of.
 #[derive(Debug)]
@@ -17,12 +17,12 @@ pub(crate) struct Lease {
     slabs: Arc<PinnedSlabs>,
     address: u64,
     bytes: usize,
-    work: Option<Ticket>,
+    work: Tickets,
 }
 
 impl Lease {
     pub(super) fn new(slabs: Arc<PinnedSlabs>, address: u64, bytes: usize) -> Self {
-        Self { slabs, address, bytes, work: None }
+        Self { slabs, address, bytes, work: Tickets::new() }
     }
 
     pub(crate) fn address(&self) -> DevicePtr {
@@ -37,13 +37,22 @@ impl Lease {
     pub(crate) fn used_by(&mut self, work: Ticket) {
         // Without the event, the memory only comes back later.
         _ = work.mark();
-        self.work = Some(work);
+        self.work.clear();
+        self.work.push(work);
+    }
+
+    /// Like [`Lease::used_by`], for the work of any number of streams.
+    pub(crate) fn used_by_all(&mut self, work: &[Ticket]) {
+        self.work = last_of_each_stream(work);
+        for work in &self.work {
+            _ = work.mark();
+        }
     }
 
     /// Blocks until the host may use the memory.
     pub(super) fn wait(&mut self, entered: &Entered) -> Result<()> {
         self.work.iter().try_for_each(|work| work.wait(entered))?;
-        self.work = None;
+        self.work.clear();
         Ok(())
     }
 }
@@ -176,6 +185,6 @@ impl PinnedSlabs {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        self.slabs.end_lease(self.address, self.work.take());
+        self.slabs.end_lease(self.address, std::mem::take(&mut self.work));
     }
 }

@@ -10,7 +10,8 @@ use crate::base::{
     FairRwLock, Guard, MemoryHolder, MemoryKind, Mutex, Rank, Result, Usage, close, slow_path,
 };
 use crate::context::{
-    Cache, DeferredDrop, DeviceState, Drops, Entered, StreamId, Teardown, Ticket, first_pending,
+    Cache, DeferredDrop, DeviceState, Drops, Entered, StreamId, Teardown, Ticket, Tickets,
+    first_pending,
 };
 
 pub(crate) struct PinnedSlabs {
@@ -101,7 +102,7 @@ impl PinnedSlabs {
 
     /// Asks each stream about its oldest work, and says whether any has finished.
     fn poll_once(&self, entered: &Entered) -> Result<bool> {
-        let tickets = self.books.lock().pending.oldest();
+        let tickets = self.books.lock().pending.lanes().oldest();
         let mut any_has_finished = false;
         for ticket in tickets {
             any_has_finished |= ticket.poll(entered)?;
@@ -161,11 +162,11 @@ impl PinnedSlabs {
     /// How much waits for a stream's work, and the oldest of that.
     pub(super) fn pending_on(&self, stream: StreamId) -> Option<(usize, Ticket)> {
         let mut books = self.books.lock();
-        let oldest = books.pending.oldest_on(stream)?;
+        let oldest = books.pending.lanes().oldest_on(stream)?;
         if oldest.is_known_finished() {
             books.take_finished();
         }
-        Some((books.pending_bytes_on(stream)?, books.pending.oldest_on(stream)?))
+        Some((books.pending_bytes_on(stream)?, books.pending.lanes().oldest_on(stream)?))
     }
 
     /// Judged at one instant, so that a race between threads never looks like a shortage.
@@ -174,8 +175,8 @@ impl PinnedSlabs {
         let idle = books.idle_slab_bytes();
         if books.find(request).is_some() {
             Obstacle::Passing(Vec::new())
-        } else if books.pending.streams() > 0 {
-            Obstacle::Passing(books.pending.oldest())
+        } else if !books.pending.is_empty() {
+            Obstacle::Passing(books.pending.lanes().oldest())
         } else if self.in_flight.is_held_by_another_thread() {
             Obstacle::InFlight
         } else if books.cap.room() + idle < request.least() {
@@ -215,8 +216,8 @@ impl PinnedSlabs {
     }
 
     /// Takes back the lease at `address`, once `work` has finished.
-    pub(super) fn end_lease(&self, address: u64, work: Option<Ticket>) {
-        let work = work.filter(|work| !work.is_known_finished());
+    pub(super) fn end_lease(&self, address: u64, mut work: Tickets) {
+        work.retain(|work| !work.is_known_finished());
         self.books.lock().end_lease(address, work);
     }
 }
@@ -233,7 +234,7 @@ impl Cache for PinnedSlabs {
 
 impl Teardown for LockedBooks {
     fn pending_work(&self, entered: &Entered) -> Option<Ticket> {
-        let tickets = self.lock().pending.newest();
+        let tickets = self.lock().pending.all_work();
         first_pending(entered, tickets)
     }
 }

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::slab::{PAGE, SlabMemory};
 use crate::base::{Cap, Epoch, KIB, MIB, Usage};
-use crate::context::{Pending, StreamId, Ticket};
+use crate::context::{Parked, StreamId, Ticket, Tickets};
 use crate::fit::{ALIGNMENT, Fit, Gap, NodeId, Slab, length};
 
 /// Every lease is a multiple of this, and aligned to it.
@@ -81,7 +81,7 @@ pub(super) struct SlabBooks {
     slabs: FxHashMap<u64, (Slab, usize, SlabMemory)>,
     /// By address.
     leased: FxHashMap<u64, NodeId>,
-    pub(super) pending: Pending<(StreamId, NodeId)>,
+    pub(super) pending: Parked<(StreamId, NodeId)>,
     pending_bytes: FxHashMap<StreamId, usize>,
     /// What is leased or pending.
     taken: usize,
@@ -96,7 +96,7 @@ impl SlabBooks {
             fit: Fit::default(),
             slabs: FxHashMap::default(),
             leased: FxHashMap::default(),
-            pending: Pending::default(),
+            pending: Parked::default(),
             pending_bytes: FxHashMap::default(),
             taken: 0,
             streak: Streak::default(),
@@ -188,13 +188,12 @@ impl SlabBooks {
 
     /// Takes back the lease at `address`, once `work` has finished.
     #[inline]
-    pub(super) fn end_lease(&mut self, address: u64, work: Option<Ticket>) {
+    pub(super) fn end_lease(&mut self, address: u64, work: Tickets) {
         let node = self.leased.remove(&address).expect("a lease ends once");
         self.streak = Streak::default();
-        match work {
+        match work.last().map(Ticket::stream) {
             None => self.taken -= Self::free(&mut self.fit, node),
-            Some(work) => {
-                let stream = work.stream();
+            Some(stream) => {
                 let (_, bytes) = self.fit.extent(node);
                 *self.pending_bytes.entry(stream).or_default() += bytes as usize;
                 self.pending.push(work, (stream, node));
@@ -271,9 +270,9 @@ impl SlabBooks {
     /// Frees each pending lease for which `wait` returns `true`, and releases the slabs that are then
     /// idle. The others are leaked, since work may still be using them.
     pub(super) fn release(&mut self, mut wait: impl FnMut(Ticket) -> bool) {
-        for (work, (_, node)) in self.pending.take_all() {
-            if wait(work) {
-                Self::free(&mut self.fit, node);
+        for parked in self.pending.take_if(|_| true) {
+            if parked.work.into_iter().all(&mut wait) {
+                Self::free(&mut self.fit, parked.item.1);
             }
         }
         drop(self.take_idle_slabs());

@@ -2,7 +2,8 @@
 
 use std::fmt;
 use std::ops::{Deref, DerefMut};
-use std::sync::{self, Condvar, PoisonError};
+use std::sync::{self, Condvar, PoisonError, TryLockError};
+use std::time::Duration;
 
 use cuda_driver::{Driver, PostponedErrors};
 
@@ -37,6 +38,19 @@ impl<T> Mutex<T> {
         }
     }
 
+    /// `None` if another thread holds it.
+    #[inline]
+    #[track_caller]
+    pub(crate) fn try_lock(&self) -> Option<Guard<'_, T>> {
+        let rank = self.rank.acquire();
+        let inner = match self.inner.try_lock() {
+            Ok(inner) => inner,
+            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
+            Err(TryLockError::WouldBlock) => return None,
+        };
+        Some(Guard { inner, rank, errors: PostponedErrors::begin() })
+    }
+
     /// For a public call's first lock. It fails in a forked child, where a thread that no longer
     /// exists may hold it.
     #[inline]
@@ -58,6 +72,13 @@ impl<T> Mutex<T> {
 impl<T> Guard<'_, T> {
     pub(crate) fn wait_while(self, changed: &Condvar, busy: impl FnMut(&mut T) -> bool) -> Self {
         let inner = changed.wait_while(self.inner, busy).unwrap_or_else(PoisonError::into_inner);
+        Self { inner, rank: self.rank, errors: self.errors }
+    }
+
+    /// It may return early.
+    pub(crate) fn wait_at_most(self, changed: &Condvar, patience: Duration) -> Self {
+        let woken = changed.wait_timeout(self.inner, patience);
+        let inner = woken.unwrap_or_else(PoisonError::into_inner).0;
         Self { inner, rank: self.rank, errors: self.errors }
     }
 }

@@ -17,6 +17,8 @@ mod ledger;
 mod leftovers;
 #[cfg(all(test, loom))]
 mod loom_models;
+mod marking;
+mod parked;
 mod peers;
 mod pending;
 mod probe;
@@ -43,6 +45,7 @@ pub(crate) use host::{HostClaim, HostLink, LARGE_ON_HOST};
 pub(crate) use ledger::LedgerEntry;
 #[cfg(all(test, loom))]
 pub(crate) use loom_models::{ModelStream, model};
+pub(crate) use parked::{Parked, ParkedItem, last_of_each_stream, most_run_ahead};
 pub(crate) use pending::{PATIENCE, Pending, first_pending, wait_briefly, wait_for_all};
 pub use probe::AddressSpace;
 pub(crate) use probe::pool_addresses;

@@ -111,11 +111,6 @@ impl<T> Pending<T> {
         taken
     }
 
-    /// The last ticket of each lane.
-    pub(crate) fn newest(&self) -> Vec<Ticket> {
-        self.0.keys().filter_map(|&stream| self.newest_on(stream)).collect()
-    }
-
     /// The first ticket of each lane, starting after the lane of `stream` and going round.
     pub(crate) fn oldest_after(&self, stream: StreamId) -> impl Iterator<Item = Ticket> {
         let later = self.0.range((Bound::Excluded(stream), Bound::Unbounded));
@@ -141,6 +136,18 @@ impl<T> Pending<T> {
         if self.0.get_mut(&stream).is_some_and(|lane| !lane.take_finished(release)) {
             self.0.remove(&stream);
         }
+    }
+
+    /// Takes the items that `pick` accepts, finished or not.
+    pub(super) fn take_if(&mut self, mut pick: impl FnMut(&T) -> bool) -> Vec<T> {
+        let mut taken = Vec::new();
+        self.0.retain(|_, lane| {
+            for (epoch, item) in std::mem::take(&mut lane.items) {
+                if pick(&item) { taken.push(item) } else { lane.items.push_back((epoch, item)) }
+            }
+            !lane.items.is_empty()
+        });
+        taken
     }
 
     /// Takes every item, finished or not.

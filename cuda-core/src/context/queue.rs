@@ -210,6 +210,15 @@ impl Queue {
         self.wait_for(earlier)
     }
 
+    /// Like [`Queue::depend_on`], for an earlier use of the same memory.
+    pub(crate) fn follow_conflict(&self, earlier: &Ticket) -> Result<()> {
+        if earlier.stream() != self.timeline.id() {
+            self.timeline.note_handover();
+            earlier.note_conflict();
+        }
+        self.depend_on(earlier)
+    }
+
     /// Makes later work wait for what `earlier` has queued so far.
     pub(crate) fn follow(&self, earlier: &Queue) -> Result<()> {
         let captures = self.stream.capture().zip(earlier.stream.capture());

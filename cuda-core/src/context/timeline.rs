@@ -17,6 +17,7 @@ use cuda_driver::{Driver, Event, EventFlags};
 
 use super::fallible::Dependencies;
 use super::generation::AtomicGeneration;
+use super::marking::Marking;
 use super::queue::DriverStream;
 use super::{
     Activity, DeferredDrop, DriverState, Entered, Generation, Progress, StreamId, Teardown, Ticket,
@@ -35,6 +36,7 @@ pub(crate) struct Timeline {
     finished: AtomicU64,
     /// The last epoch of a stream that has been dropped, and otherwise `Epoch::OPEN`.
     last: AtomicU64,
+    pub(super) marking: Marking,
     activity: Activity,
     marks: DeferredDrop<Mutex<Marks>>,
     pub(super) dependencies: Dependencies,
@@ -104,6 +106,7 @@ impl Timeline {
             current: AtomicU64::new(Epoch::START.0 + 1),
             finished: AtomicU64::new(Epoch::START.0),
             last: AtomicU64::new(Epoch::OPEN.0),
+            marking: Marking::default(),
             activity: Activity::default(),
             marks: DeferredDrop::new(driver, Mutex::new(Rank::Timeline, marks)),
         }

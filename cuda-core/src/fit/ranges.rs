@@ -91,6 +91,23 @@ impl Fit {
         }
     }
 
+    /// Takes a block in use away, and returns its addresses.
+    pub(crate) fn remove_used(&mut self, id: NodeId) -> Span {
+        let (address, size) = self.extent(id);
+        let span = address..address + size;
+        let Node { below, above, .. } = self.nodes[id];
+        let is_last = self.nodes[above].kind == NodeKind::Fence;
+        let is_above_hole = self.nodes[below].kind == NodeKind::Hole;
+        self.list(id, if is_last { NodeKind::Tail } else { NodeKind::Hole });
+        self.remove(&self.gap(id), span.clone());
+        if is_above_hole {
+            // It now ends its range.
+            self.bins[NodeKind::Hole as usize].remove(&mut self.nodes, below);
+            self.list(below, NodeKind::Tail);
+        }
+        span
+    }
+
     /// Gives the host's memory back, if that is much and no range is left.
     pub(crate) fn shrink_if_empty(&mut self) {
         if self.bytes == 0 && self.nodes.is_large() {

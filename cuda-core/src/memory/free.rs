@@ -8,7 +8,9 @@ use super::{Devices, Whole};
 use crate::alloc::PoolState;
 use crate::arena::Block;
 use crate::base::{Epoch, Result, close};
-use crate::context::{Entered, Progress, Teardown, Ticket, Tickets, first_pending};
+use crate::context::{
+    Entered, Progress, Teardown, Ticket, Tickets, first_pending, last_of_each_stream,
+};
 use crate::runtime::Stream;
 
 /// What must come before an [`Owner`] gets its memory back.
@@ -18,8 +20,10 @@ pub(crate) enum FreeWhen {
     StreamOrdered,
     /// All the work has finished. The host waits for that.
     Idle,
-    /// Nothing: the owner holds the memory back until [`Freed::ticket`] has finished.
+    /// Nothing: the owner holds the memory back until [`Freed::users`] have finished.
     AtOnce,
+    /// Like `StreamOrdered`, apart from the work of other streams, which is in [`Freed::users`].
+    OwnStreamOrdered,
 }
 
 /// Where an allocation's memory goes back to. If the order is in doubt, it is leaked instead.
@@ -71,7 +75,7 @@ pub(crate) struct Freed<'a> {
     stream: &'a Stream,
     address: DevicePtr,
     bytes: usize,
-    ticket: Option<Ticket>,
+    users: &'a [Ticket],
 }
 
 impl<'a> Freed<'a> {
@@ -90,9 +94,10 @@ impl<'a> Freed<'a> {
         self.bytes
     }
 
-    /// For [`FreeWhen::AtOnce`], the work that may still use the memory.
-    pub(crate) fn ticket(self) -> Option<Ticket> {
-        self.ticket
+    /// The work that may still use the memory, unless the owner's [`FreeWhen`] has dealt with that.
+    #[inline]
+    pub(crate) fn users(&self) -> &'a [Ticket] {
+        self.users
     }
 
     pub(super) fn give_to(self, owner: Arc<dyn Owner>) -> Result<()> {
@@ -131,9 +136,13 @@ impl Memory {
             }
             // A pool's free, where the stream's own order is enough.
             (None, Some(owner))
-                if origin.is_owned() && owner.free_when() == FreeWhen::StreamOrdered =>
+                if origin.is_owned()
+                    && matches!(
+                        owner.free_when(),
+                        FreeWhen::StreamOrdered | FreeWhen::OwnStreamOrdered
+                    ) =>
             {
-                let freed = Freed { stream: &origin, address, bytes, ticket: None };
+                let freed = Freed { stream: &origin, address, bytes, users: &[] };
                 origin.gpu().report(owner.free(freed));
                 origin.give_spare();
             }
@@ -162,10 +171,8 @@ impl Memory {
             Err(error)
         };
         if let Some(block) = block {
-            // A block goes back to the heap that it came from, wherever its home has moved.
-            match follow(origin, users) {
-                Ok(busy_until) => origin.for_buffer().free_block(block, busy_until),
-                Err(error) => return leak(owner, error),
+            if let Err(error) = free_block(origin, block, users) {
+                return leak(owner, error);
             }
             if let Some(listener) = owner {
                 listener.note_block_freed(bytes);
@@ -173,24 +180,50 @@ impl Memory {
             return Ok(());
         }
         let Some(owner) = owner else { return Ok(()) };
-        let ready = match (owner.free_when(), users) {
-            (FreeWhen::StreamOrdered, _) if home.capture().is_some() => Ok(None),
-            (FreeWhen::StreamOrdered, _) => {
-                home.queue().check_runs().and_then(|()| follow(home, users)).map(|_| None)
+        let ready = match owner.free_when() {
+            FreeWhen::StreamOrdered | FreeWhen::OwnStreamOrdered if home.capture().is_some() => {
+                Ok(&[][..])
             }
-            (FreeWhen::Idle, _) => home.gpu().enter().and_then(|entered| {
-                users.iter().try_for_each(|user| user.wait(&entered)).map(|()| None)
+            FreeWhen::StreamOrdered => {
+                home.queue().check_runs().and_then(|()| follow(home, users)).map(|_| &[][..])
+            }
+            FreeWhen::OwnStreamOrdered => home.queue().check_runs().map(|()| users),
+            FreeWhen::Idle => home.gpu().enter().and_then(|entered| {
+                users.iter().try_for_each(|user| user.wait(&entered)).map(|()| &[][..])
             }),
-            (FreeWhen::AtOnce, [] | [_]) => Ok(users.first().cloned()),
-            (FreeWhen::AtOnce, _) => {
-                follow(home, users).map(|epoch| Some(Ticket::new(home.timeline(), epoch)))
-            }
+            FreeWhen::AtOnce => Ok(users),
         };
         match ready {
-            Ok(ticket) => Freed { stream: home, address, bytes, ticket }.give_to(owner),
+            Ok(users) => Freed { stream: home, address, bytes, users }.give_to(owner),
             Err(error) => leak(Some(owner), error),
         }
     }
+}
+
+/// A block goes back to the heap that it came from, unless other streams may still be using it.
+fn free_block(origin: &Stream, mut block: Block, users: &[Ticket]) -> Result<()> {
+    if let Some(work) = work_elsewhere(origin, users) {
+        match origin.park_block(block, work) {
+            Ok(()) => return Ok(()),
+            Err(refused) => block = refused,
+        }
+    }
+    origin.for_buffer().free_block(block, follow(origin, users)?);
+    Ok(())
+}
+
+/// All of `users` that have not finished, if any is on another stream than `own`. The last is such a one, and
+/// an event follows each of those, so that their streams' later work does not hide its end.
+pub(crate) fn work_elsewhere(own: &Stream, users: &[Ticket]) -> Option<Tickets> {
+    users.iter().find(|user| user.stream() != own.id())?;
+    let mut work = last_of_each_stream(users);
+    work.sort_by_key(|user| user.stream() != own.id());
+    work.last().filter(|last| last.stream() != own.id())?;
+    for user in work.iter().filter(|user| user.stream() != own.id()) {
+        // Without the event, the memory only comes free later.
+        _ = user.mark();
+    }
+    Some(work)
 }
 
 struct OnDrop<F: FnOnce()>(Option<F>);
@@ -204,7 +237,7 @@ impl<F: FnOnce()> Drop for OnDrop<F> {
 }
 
 /// Orders `stream` after `users`, and returns its epoch that covers them all.
-fn follow(stream: &Stream, users: &[Ticket]) -> Result<Epoch> {
+pub(crate) fn follow(stream: &Stream, users: &[Ticket]) -> Result<Epoch> {
     let mut last = Epoch::START;
     for ticket in users.iter().filter(|ticket| !ticket.is_known_finished()) {
         stream.queue().wait_for(ticket)?;

@@ -19,7 +19,7 @@ pub(crate) use allocation::{Extent, Readiness};
 pub use buffer::Buffer;
 pub(crate) use buffer::{byte_size, element_methods};
 pub(crate) use devices::Devices;
-pub(crate) use free::{FreeWhen, Freed, Owner};
+pub(crate) use free::{FreeWhen, Freed, Owner, follow, work_elsewhere};
 pub use frozen::Frozen;
 pub(crate) use listener::FreeListener;
 pub(crate) use order::{

@@ -55,8 +55,8 @@ impl Owner for Leases {
 
     fn free(self: Arc<Self>, freed: Freed<'_>) -> Result<()> {
         let lease = self.0.lock().remove(&freed.address());
-        if let Some((mut lease, work)) = lease.zip(freed.ticket()) {
-            lease.used_by(work);
+        if let Some(mut lease) = lease {
+            lease.used_by_all(freed.users());
         }
         Ok(())
     }

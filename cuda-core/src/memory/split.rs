@@ -19,8 +19,8 @@ impl Owner for Whole {
     }
 
     fn free(self: Arc<Self>, freed: Freed<'_>) -> Result<()> {
-        if let Some(work) = freed.ticket() {
-            self.0.resource().note_use_of_part(&work);
+        for work in freed.users() {
+            self.0.resource().note_use_of_part(work);
         }
         Ok(())
     }

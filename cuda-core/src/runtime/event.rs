@@ -217,7 +217,10 @@ impl Stream {
     /// A new event that marks the work queued so far.
     pub fn record_event(&self) -> Result<Event> {
         let mut event = Event::new(self.device())?;
+        let work = self.timeline().ticket();
         event.record(self)?;
+        // The result may be recorded again, so buffers' waits need an event of their own here.
+        _ = work.mark();
         Ok(event)
     }
 

@@ -91,3 +91,22 @@ fn streams_that_take_turns_soon_stop_calling_the_driver(device: Fixture<Device>)
 
     assert_eq!(device.rig().calls().count(), calls);
 }
+
+/// Each batch leaves a score behind, among activations that go at the end.
+#[rstest]
+fn tiny_survivors_pin_one_granule_however_many_streams_leave_them(
+    device: Fixture<Device>,
+    #[values(1, 8)] count: usize,
+) {
+    let (streams, arena) = (streams::<8>(&device), uncapped(&device));
+    let (mut scores, mut activations) = (Vec::new(), Vec::new());
+    for stream in streams[..count].iter().cycle().take(100) {
+        activations.extend((0..4).map(|_| arena.alloc::<u8>(stream, 512 * KIB).unwrap()));
+        scores.push(arena.alloc::<f32>(stream, 1).unwrap());
+    }
+
+    drop(activations);
+    arena.trim().unwrap();
+
+    assert_eq!(arena.stats().reserved, 2 * MIB);
+}

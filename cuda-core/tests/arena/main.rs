@@ -12,7 +12,9 @@ mod peers;
 mod sleep;
 mod streams;
 mod stress;
+mod threads;
 mod traces;
+mod waiters;
 
 use cuda_core::{Arena, Buffer, Device, MemoryResource, Stream};
 use cuda_test_utils::sim::Machine;
@@ -39,7 +41,7 @@ fn simulated_device_of(bytes: usize) -> Rig {
 
 /// Physical allocations that were made through the rig and not yet released.
 fn chunks_held(rig: &Rig) -> usize {
-    rig.calls().count_of("cuMemMap") - rig.calls().count_of("cuMemRelease")
+    rig.calls().count_of("cuMemCreate") - rig.calls().count_of("cuMemRelease")
 }
 
 /// A buffer of `bytes` with `tag` queued into its first and last word.

@@ -7,16 +7,8 @@ use cuda_core::{Arena, Device, Graph, MIB, MemoryResource, Stream};
 use cuda_test_utils::{Fixture, Latch, device};
 use rstest::rstest;
 
+use crate::waiters::free_behind_latch;
 use crate::{assert_tag, capped, streams, tagged, uncapped};
-
-/// Leaves `bytes` freed on `stream`, with work on them that cannot run until the latch opens.
-fn free_behind_latch(arena: &Arena, stream: &Stream, bytes: usize) -> Latch {
-    let mut buffer = tagged(arena, stream, bytes, 0);
-    stream.fill(&mut buffer, 0).unwrap();
-    let latch = Latch::hold(stream);
-    stream.fill(&mut buffer, 0xdead).unwrap();
-    latch
-}
 
 #[rstest]
 fn memory_idle_on_another_stream_is_used_before_an_allocation_fails(device: Fixture<Device>) {
@@ -85,7 +77,7 @@ fn memory_last_used_on_a_stuck_stream_stays_put_whoever_allocated_it(device: Fix
 
     assert_eq!(arena.trim().unwrap(), 0);
     drop(latch);
-    origin.synchronize().unwrap();
+    stuck.synchronize().unwrap();
     assert_eq!(arena.trim().unwrap(), 4 * MIB);
 }
 
@@ -157,11 +149,12 @@ fn a_graphs_freed_temporaries_stay_mapped_for_its_replays(device: Fixture<Device
     let [stream] = streams(&device);
     let mut result = stream.zeros::<u32>(4).unwrap();
     let record = |capturing: &Stream| {
+        let beside = capturing.fork()?;
         let mut temporary = capturing.alloc::<u32>(MIB)?;
         capturing.fill(&mut temporary, 9)?;
         capturing.copy(temporary.slice(..4)?, &mut result)?;
         drop(temporary);
-        assert!(capturing.fork()?.alloc::<u32>(MIB).is_err(), "chunks moved between branches");
+        assert!(beside.alloc::<u32>(MIB).is_err(), "chunks moved between branches");
         Ok(())
     };
     let mut graph = Graph::builder(&device).cap(4 * MIB).capture(record).unwrap();

@@ -63,13 +63,15 @@ fn memory_whose_readers_cannot_be_waited_for_is_never_reused(
     stream: Fixture<Stream>,
 ) -> Result<()> {
     let (rig, reader) = (stream.rig(), stream.device().new_stream()?);
-    rig.allow_leaks();
-    let (buffer, mut copy) = (stream.zeros::<u8>(8)?, reader.alloc(8)?);
-    reader.copy(&buffer, &mut copy)?;
-    let address = buffer.address();
+    let arena = cuda_core::Arena::builder(stream.device()).cap(2 * cuda_core::MIB).build()?;
+    let buffer = stream.zeros_in::<u8>(&arena, 2 * cuda_core::MIB)?;
+    let mut copy = reader.zeros(8)?;
+    let _latch = cuda_test_utils::Latch::hold(&reader);
+    reader.copy(buffer.slice(..8)?, &mut copy)?;
+    buffer.close()?;
     rig.calls().fail_once("cuStreamWaitEvent", CUresult::CUDA_ERROR_UNKNOWN);
-    assert!(buffer.close().is_err());
-    assert_ne!(stream.zeros::<u8>(8)?.address(), address);
+    assert!(arena.alloc::<u8>(&stream, 8).is_err());
+    assert_eq!(arena.usage()?.awaiting_free, 2 * cuda_core::MIB);
     Ok(())
 }
 

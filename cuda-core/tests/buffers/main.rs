@@ -12,6 +12,7 @@ mod frozen;
 mod limits;
 mod neighbours;
 mod ordering;
+mod pipelines;
 mod reopening;
 mod resources;
 mod split;

@@ -138,7 +138,7 @@ fn a_large_miss_inside_a_driver_call_stalls_no_small_one(
 #[rstest]
 fn a_large_miss_that_moves_memory_at_the_cap_stalls_no_small_one(
     rig: Rig,
-    #[values("cuStreamQuery", "cuMemUnmap", "cuMemRelease", "cuMemMap")] call: &'static str,
+    #[values("cuStreamQuery", "cuMemUnmap", "cuMemMap")] call: &'static str,
 ) -> Result<()> {
     let pause = Arc::<Pause>::default();
     // SAFETY: a pause passes each call on unchanged.

@@ -3,6 +3,7 @@
 mod allocation;
 mod calls;
 mod caps;
+mod crowds;
 mod graph_step;
 mod growth;
 mod handles;
@@ -10,6 +11,7 @@ mod launch;
 mod live_blocks;
 pub(crate) mod load;
 mod pinning;
+mod pipeline;
 mod python_peer;
 mod serve;
 mod sleep;
@@ -44,6 +46,8 @@ pub(crate) fn run_all(bench: &Bench, workloads: &[Workload]) {
     }
     group("live_blocks", live_blocks::run);
     group("handles", handles::run);
+    group("pipeline", pipeline::run);
+    group("threads_varied", crowds::run);
 
     if !workloads.is_empty() || allocation::is_wanted(bench) {
         let mut contenders = allocators::contenders(bench);

@@ -71,11 +71,16 @@ impl PoolBooks {
         self.padding -= padding(bytes);
     }
 
+    #[inline]
+    pub(super) fn note_drop(&mut self, bytes: usize) {
+        self.peak = self.peak.max(self.cap.used());
+        self.refund(bytes);
+    }
+
     /// Notes a free that has been queued, and says whether it is time to forget idle streams.
     #[inline]
     pub(super) fn note_free(&mut self, queue: &Arc<Queue>, bytes: usize) -> bool {
-        self.peak = self.peak.max(self.cap.used());
-        self.refund(bytes);
+        self.note_drop(bytes);
         self.add_frees(queue, bytes);
         self.frees.streams() >= self.prune_at
     }

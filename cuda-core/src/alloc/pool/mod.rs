@@ -4,6 +4,7 @@ mod access;
 mod books;
 mod builder;
 mod current;
+mod parking;
 mod state;
 mod teardown;
 
@@ -114,7 +115,9 @@ impl Pool {
 
     /// Sets [`Pool::release_threshold`].
     pub fn set_release_threshold(&self, bytes: usize) -> Result<()> {
-        Ok(self.raw().set_release_threshold(bytes as u64)?)
+        self.raw().set_release_threshold(bytes as u64)?;
+        self.state.keeps_memory.store(bytes == usize::MAX, Ordering::Relaxed);
+        Ok(())
     }
 
     /// Whether the pool may give one stream another's memory in this way. At first it may in all.

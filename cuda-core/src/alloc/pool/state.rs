@@ -8,15 +8,18 @@ use cuda_driver::{Access, DevicePtr, HandleTypes, Location, MemoryPool, PoolCoun
 
 use super::books::{PoolBooks, StreamWithPendingFrees};
 use super::builder::{Options, PoolPlan};
+use super::parking::ParkedFrees;
 use super::teardown::DroppedPool;
 use crate::base::{
     Error, ErrorKind, MemoryHolder, MemoryKind, MemoryStats, Mutex, Rank, Result, Shortage, Usage,
 };
 use crate::context::{
     Cache, DeviceState, Drops, Entered, HostClaim, KeepsSpares, LARGE_ON_HOST, LedgerEntry,
-    SpareLock, pool_addresses,
+    SpareLock, Ticket, pool_addresses,
 };
-use crate::memory::{Allocation, Devices, Extent, FreeWhen, Freed, Owner, Readiness};
+use crate::memory::{
+    Allocation, Devices, Extent, FreeWhen, Freed, Owner, Readiness, follow, work_elsewhere,
+};
 use crate::runtime::{Device, Stream};
 
 const DEFAULT_POOL: &str = "the driver's default pool";
@@ -25,6 +28,9 @@ pub(crate) struct PoolState {
     /// Taken by the drop.
     raw: Option<MemoryPool>,
     pub(super) books: SpareLock<PoolBooks>,
+    pub(super) parked: ParkedFrees,
+    /// Whether it has no release threshold.
+    pub(super) keeps_memory: AtomicBool,
     options: Options,
     name: &'static str,
     /// Other devices that have been given access.
@@ -82,6 +88,8 @@ impl PoolState {
         Self {
             raw: Some(raw),
             books: SpareLock::new(Rank::PoolBooks, PoolBooks::new(options.cap)),
+            parked: ParkedFrees::default(),
+            keeps_memory: AtomicBool::new(options.release_threshold == usize::MAX),
             options,
             name,
             peers: Mutex::new(Rank::PoolPeers, Vec::new()),
@@ -129,6 +137,26 @@ impl PoolState {
         self.options.handle_types
     }
 
+    /// Whether a free may be put off. Other code's allocations, and the driver's release at a threshold,
+    /// would not see the memory.
+    fn may_park(&self) -> bool {
+        self.keeps_memory.load(Ordering::Relaxed)
+            && !self.lent.load(Ordering::Relaxed)
+            && !self.is_driver_default()
+    }
+
+    /// Parks the free and says so, or else has its stream wait for the other users.
+    #[cold]
+    fn park_or_follow(&self, freed: &Freed<'_>) -> Result<bool> {
+        let home = freed.stream();
+        let Some(work) = self.may_park().then(|| work_elsewhere(home, freed.users())).flatten()
+        else {
+            return follow(home, freed.users()).map(|_| false);
+        };
+        self.park(freed.address(), freed.bytes(), work);
+        Ok(true)
+    }
+
     pub(super) fn is_driver_default(&self) -> bool {
         self.entry.is_none()
     }
@@ -148,9 +176,13 @@ impl PoolState {
         let owner = self.charge(bytes).map_or_else(|| self.charge_again(entered, bytes), Ok)?;
         let is_pinned = self.kind() == MemoryKind::Pinned;
         let _claim = if is_pinned { self.claim_host_memory(entered, bytes)? } else { None };
+        if self.parked.bytes() > 0 {
+            self.make_room_among_parked(entered, stream.queue());
+        }
         let allocate =
             || self.gpu.call(entered, |_| stream.queue().raw().allocate_from(self.raw(), bytes));
-        let address = allocate().or_else(|error| self.recover(entered, bytes, error, &allocate))?;
+        let recover = |error| self.recover(entered, stream, bytes, error, &allocate);
+        let address = allocate().or_else(recover)?;
         let extent = Extent { address, bytes, kind: self.kind() };
         // SAFETY: the pool has just allocated this in the stream's order, and is its owner.
         Ok(unsafe { Allocation::owned(stream.outside(), extent, Readiness::StreamOrdered, owner) })
@@ -200,11 +232,15 @@ impl PoolState {
     fn recover(
         &self,
         entered: &Entered,
+        stream: &Stream,
         bytes: usize,
         first: Error,
         allocate: &dyn Fn() -> Result<DevicePtr>,
     ) -> Result<DevicePtr> {
         let on_device = self.kind() == MemoryKind::Device;
+        if first.kind() == ErrorKind::OutOfMemory {
+            self.free_oldest(entered, stream.queue(), 0, 0);
+        }
         if first.kind() == ErrorKind::OutOfMemory && self.trim_to(entered, 0).is_ok() {
             let again = if on_device {
                 self.gpu.with_reclaim(entered, bytes, allocate)
@@ -238,12 +274,14 @@ impl PoolState {
 
     pub(super) fn usage(&self, entered: &Entered, live: usize) -> Usage {
         let idle = self.counter(entered, PoolCounter::Reserved).unwrap_or(0).saturating_sub(live);
-        let awaiting_free = self.books.with(|books| books.awaiting_free()).min(idle);
+        let queued = self.books.with(|books| books.awaiting_free());
+        let awaiting_free = queued.saturating_add(self.parked.bytes()).min(idle);
         Usage { live, awaiting_free, cached: idle - awaiting_free, cap: self.cap() }
     }
 
     pub(super) fn trim_to(&self, entered: &Entered, keep: usize) -> Result<usize> {
         let before = self.counter(entered, PoolCounter::Reserved)?;
+        self.free_finished_now(entered)?;
         self.process_finished_frees(entered);
         self.gpu.call(entered, |_| self.raw().trim_to(keep))?;
         Ok(before.saturating_sub(self.counter(entered, PoolCounter::Reserved)?))
@@ -292,10 +330,13 @@ impl Owner for PoolState {
     }
 
     fn free_when(&self) -> FreeWhen {
-        FreeWhen::StreamOrdered
+        FreeWhen::OwnStreamOrdered
     }
 
     fn free(self: Arc<Self>, freed: Freed<'_>) -> Result<()> {
+        if !freed.users().is_empty() && self.park_or_follow(&freed)? {
+            return Ok(());
+        }
         let queue = freed.stream().queue();
         let entered = &queue.gpu().enter()?;
         // SAFETY: `freed` shows that the allocation is gone and the stream ordered. The teardown
@@ -319,6 +360,10 @@ impl Cache for PoolState {
         // What other libraries keep in the driver's pool is not ours to release.
         if self.is_driver_default() { Ok(0) } else { self.trim_to(entered, 0) }
     }
+
+    fn work_on_freed_memory(&self) -> Vec<Ticket> {
+        self.parked.work()
+    }
 }
 
 impl Drop for PoolState {
@@ -327,6 +372,7 @@ impl Drop for PoolState {
         self.gpu.shared().tear_down(DroppedPool {
             raw: self.raw.take().zip(self.entry.take()),
             frees: books.frees.take_all().collect(),
+            parked: self.parked.take_all(),
             has_buffers: books.used_and_peak().0 > 0,
             is_lent: *self.lent.get_mut(),
             is_unused: self.is_stand_in,

@@ -1,10 +1,11 @@
 //! How a pool ends. Destroying it before its frees have run can crash the driver.
 
-use cuda_driver::{Access, Location, MemoryPool, PoolCounter};
+use cuda_driver::{Access, Location, MemoryPool, PoolCounter, StreamPriority};
 
 use super::books::StreamWithPendingFrees;
+use super::parking::ParkedList;
 use crate::base::{Error, ErrorKind, Result};
-use crate::context::{DeviceState, Entered, LedgerEntry, Teardown, Ticket, first_pending};
+use crate::context::{DeviceState, Entered, LedgerEntry, Queue, Teardown, Ticket, first_pending};
 use crate::runtime::Device;
 
 /// A pool that nothing refers to any more. Dropping this destroys it once all of its frees have run.
@@ -13,6 +14,7 @@ pub(super) struct DroppedPool {
     /// With its address space. Taken by the drop.
     pub(super) raw: Option<(MemoryPool, LedgerEntry)>,
     pub(super) frees: Vec<(Ticket, StreamWithPendingFrees)>,
+    pub(super) parked: ParkedList,
     /// Whether some of its buffers had to be leaked.
     pub(super) has_buffers: bool,
     pub(super) is_lent: bool,
@@ -25,12 +27,21 @@ pub(super) struct DroppedPool {
 
 impl Teardown for DroppedPool {
     fn pending_work(&self, entered: &Entered) -> Option<Ticket> {
-        first_pending(entered, self.frees.iter().map(|(work, _)| work.clone()))
+        let queued = self.frees.iter().map(|(work, _)| work.clone());
+        first_pending(entered, queued.chain(self.parked.frees.all_work()))
     }
 }
 
 impl DroppedPool {
     fn make_ready(&self, entered: &Entered, raw: &MemoryPool) -> Result<()> {
+        if !self.parked.frees.is_empty() {
+            // On a stream of their own, so that only the work that uses them is waited for.
+            let queue = Queue::create(&self.gpu, StreamPriority::DEFAULT)?;
+            for parked in self.parked.frees.iter() {
+                parked.item.queue_on(entered, &queue, &parked.work)?;
+            }
+            queue.synchronize(entered)?;
+        }
         for (work, StreamWithPendingFrees { queue, .. }) in &self.frees {
             // The stream's later work is waited for only if the driver has yet to process the frees.
             let has_later_work = work.is_known_finished() && !queue.is_idle(entered)?;
@@ -38,7 +49,10 @@ impl DroppedPool {
                 queue.synchronize(entered)?;
             }
         }
-        if self.has_buffers || !self.foreign_frees_have_run(entered, raw)? {
+        if self.has_buffers
+            || self.parked.has_leaked
+            || !self.foreign_frees_have_run(entered, raw)?
+        {
             let problem = "a pool was leaked, since some of its memory has not been freed";
             return Err(Error::of(ErrorKind::InUse, problem));
         }

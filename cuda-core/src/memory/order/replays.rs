@@ -217,13 +217,15 @@ impl Replays {
         let changes = Some(replay_lock.changes.count_for(&self.log));
         let outcome = (self.checked_at != changes).then(|| self.log.check(&self.holdings));
         let outcome = outcome.transpose()?;
-        earlier.iter().try_for_each(|ticket| stream.queue().depend_on(ticket))?;
+        earlier.iter().try_for_each(|ticket| stream.queue().follow_conflict(ticket))?;
         launch(&self.peer_uses)?;
         if let Some(outcome) = outcome {
             self.holds_lost = outcome.commit(&self.holdings);
             self.checked_at = changes;
         }
-        guard.finish(timeline, timeline.now());
+        let epoch = timeline.now();
+        guard.finish(timeline, epoch);
+        timeline.end_operation(epoch);
         Ok(())
     }
 

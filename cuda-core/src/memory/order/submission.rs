@@ -11,7 +11,7 @@ use super::replay_lock::{OwnedReplayGuard, ReplayGuard, ReplayLock, Work};
 use super::{ASLEEP, Access, Loan, Resource, Use};
 use crate::backing::Lead;
 use crate::base::{Epoch, Result};
-use crate::context::{Gate, Pass, Ticket, Tickets};
+use crate::context::{Gate, Pass, Queue, Ticket, Tickets};
 use crate::graph::capture::Capture;
 use crate::runtime::{Operation, Stream};
 
@@ -32,7 +32,7 @@ pub(crate) struct Submission<'s, A: Iterator<Item = Access<'s>> + Clone> {
 struct Checked<'s> {
     guard: Option<ReplayGuard<'s>>,
     passes: SmallVec<[Pass; 1]>,
-    /// The host can reach some of the memory, and will want to wait for this operation alone.
+    /// The host, or the stream that some of the memory came from, will want to wait for this operation alone.
     needs_mark: bool,
     /// The resources whose lost bytes it writes, as they were.
     rewritten: Vec<(&'s Resource, Contents)>,
@@ -171,7 +171,7 @@ impl Stream {
                     Ok(())
                 })?;
             checked.guard = Some(guard);
-            replays.iter().try_for_each(|replay| self.queue().depend_on(replay))?;
+            replays.iter().try_for_each(|replay| self.queue().follow_conflict(replay))?;
         }
         // Last, so that an operation that is refused restores nothing, and no replay that needs these
         // bytes can go first.
@@ -199,6 +199,13 @@ impl Stream {
         let is_home = tracked.home == *self;
         let is_new = !is_home && !tracked.accesses.includes(id);
         let mut earlier: Tickets = tracked.accesses.before(id, usage).cloned().collect();
+        if (is_new && !tracked.is_frozen) || usage == Use::Write {
+            for (work, theirs) in tracked.accesses.iter() {
+                if theirs.conflicts_with(usage) && work.stream() != id && work.is_settled() {
+                    work.note_finished_conflict();
+                }
+            }
+        }
         let is_exposed = resource.is_exposed() && !resource.kind().is_host_visible();
         if is_exposed && !is_home && (is_new || usage == Use::Write) {
             earlier.push(tracked.home.timeline().ticket());
@@ -215,7 +222,9 @@ impl Stream {
         if !earlier.is_empty() {
             // The borrow keeps conflicting uses away meanwhile.
             drop(tracked);
-            earlier.iter().rev().try_for_each(|ticket| self.queue().depend_on(ticket))?;
+            // Frozen memory has one write, and an event follows that already.
+            let follow = if is_frozen { Queue::depend_on } else { Queue::follow_conflict };
+            earlier.iter().rev().try_for_each(|ticket| follow(self.queue(), ticket))?;
             tracked = resource.lock();
         }
         // This ticket replaces those waited for, so it must not end before the waits.
@@ -229,7 +238,7 @@ impl Stream {
         tracked.refresh(&resource.fast_path);
         let conflicts_with_replays = tracked.conflicts_with_replays(usage);
         drop((tracked, old_home));
-        checked.needs_mark |= resource.kind().is_host_visible();
+        checked.needs_mark |= resource.kind().is_host_visible() || (is_new && !is_frozen);
         Ok(Admitted { conflicts_with_replays, has_lost })
     }
 
@@ -296,7 +305,7 @@ impl Checked<'_> {
     #[inline(never)]
     fn finish(self, stream: &Stream, epoch: Epoch) {
         if self.needs_mark {
-            // Without the event, the host's wait is only coarser.
+            // Without the event, that wait is only coarser.
             _ = Ticket::new(stream.timeline(), epoch).mark();
         }
         if let Some(guard) = self.guard {
@@ -314,6 +323,9 @@ impl<'s, A: Iterator<Item = Access<'s>> + Clone> Drop for Submission<'s, A> {
         }
         if let Some(checked) = self.checked.take() {
             checked.finish(self.stream, now);
+        }
+        if self.capture().is_none() {
+            self.stream.timeline().end_operation(now);
         }
     }
 }

@@ -7,7 +7,7 @@ use std::slice;
 use cuda_driver::DevicePtr;
 
 use super::host_copy::Stores;
-use super::{Lead, Lease, Staging, Threads, with_room_for};
+use super::{Lead, Lease, Staging, Threads, Turn, with_room_for};
 use crate::base::{KIB, MIB, Mutex, Rank, Result};
 use crate::context::{Entered, Queue};
 
@@ -281,7 +281,7 @@ impl Staging {
             return Ok(None);
         };
         // SAFETY: the chunk is idle, ours and long enough, and is kept for the copy.
-        let queued = unsafe { queue.copy_in_turns(from, chunk.address(), bytes) };
+        let queued = unsafe { queue.copy_in_turns(from, chunk.address(), bytes, Turn::SHORTEST) };
         chunk.used_by(queue.timeline().ticket());
         queued.map(|()| Some((chunk, target)))
     }

@@ -7,7 +7,7 @@ use cuda_driver::DevicePtr;
 
 use super::PinnedSlabs;
 use super::pinned::Obstacle;
-use super::slab_books::{GRAIN, Request};
+use super::slab_books::{GRAIN, Growth, Request};
 use crate::base::{ErrorKind, Result, Shortage};
 use crate::context::{Entered, Ticket, Tickets, last_of_each_stream, wait_briefly};
 
@@ -93,7 +93,7 @@ impl PinnedSlabs {
     ) -> Result<Option<Lease>> {
         let request = Request::Chunk(bytes.next_multiple_of(GRAIN));
         match self.reuse(entered, request)? {
-            None => self.grow(entered, request, self.slab_for(request, 0)),
+            None => self.grow(entered, request, self.growth_for(request, 0)),
             lease => Ok(lease),
         }
     }
@@ -130,7 +130,7 @@ impl PinnedSlabs {
         }
     }
 
-    /// Memory from a new slab, which later requests may share.
+    /// Memory from new slabs, which later requests may share.
     fn grow_ahead(
         self: &Arc<Self>,
         entered: &Entered,
@@ -141,13 +141,14 @@ impl PinnedSlabs {
         if let Some(lease) = self.take_idle(request) {
             return Ok(Some(lease));
         }
-        let mut size = self.slab_for(request, trimmed);
-        let _turn = (size > request.least()).then_some(turn);
+        let mut growth = self.growth_for(request, trimmed);
+        let _turn = (growth.bytes > request.least()).then_some(turn);
+        let needed = request.total();
         loop {
-            match self.grow(entered, request, size) {
+            match self.grow(entered, request, growth) {
                 // The host may still have room for the request itself.
-                Err(error) if error.kind() == ErrorKind::OutOfMemory && size > request.total() => {
-                    size = (size / 2 / request.total()).max(1) * request.total();
+                Err(error) if error.kind() == ErrorKind::OutOfMemory && growth.bytes > needed => {
+                    growth = growth.with_bytes((growth.bytes / 2 / needed).max(1) * needed);
                 }
                 outcome => return outcome,
             }
@@ -161,13 +162,13 @@ impl PinnedSlabs {
         self.usage()?;
         let turn = self.pinning_ahead.exclusive();
         let mut missing = 0;
-        let added = self.add_slab(entered, |books| {
+        let added = self.add_slabs(entered, |books| {
             missing = bytes.saturating_sub(books.usage().cached);
             // A cap that is no multiple of the grain can still be asked for whole.
             if missing <= books.cap.room() {
                 missing = missing.min(books.cap.room() / GRAIN * GRAIN).next_multiple_of(GRAIN);
             }
-            missing
+            Growth::one_slab(missing)
         });
         let has_grown = added.map(|slab| slab.is_some());
         drop(turn);

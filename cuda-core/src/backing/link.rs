@@ -6,34 +6,83 @@
 //! in the target, where the next turn overwrites it.
 #![allow(unsafe_code)]
 
+use std::collections::VecDeque;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use cuda_driver::{BatchedCopy, DevicePtr};
 use smallvec::SmallVec;
 
-use crate::base::{KIB, MIB, Result};
-use crate::context::Queue;
+use crate::base::{Epoch, KIB, MIB, Mutex, Rank, Result};
+use crate::context::{Progress, Queue, Ticket};
 
 /// A smaller transfer is queued as it is.
 pub(crate) const LEAST_IN_TURNS: usize = 64 * KIB;
-/// 0.3 ms of PCIe 5. The store after it costs a hundredth of that.
-const TURN: usize = 16 * MIB;
-/// The host blocks when a stream has about a thousand operations queued.
-const MOST_TURNS: usize = 128;
+/// The most cuts that a stream has queued. Each adds two operations, and the host blocks when a stream
+/// has about a thousand.
+const MOST_CUTS: usize = 256;
 
-/// The bytes in each turn of a transfer of `total`.
-pub(crate) fn turn_for(total: usize) -> usize {
-    total.div_ceil(MOST_TURNS).next_multiple_of(TURN).max(TURN)
+/// How many bytes a stream copies before it gives way.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Turn(pub(crate) usize);
+
+impl Turn {
+    /// 0.3 ms of PCIe 5. The store after it costs a hundredth of that.
+    pub(crate) const SHORTEST: Self = Self(16 * MIB);
+}
+
+/// A stream's record of its turns.
+pub(crate) struct Turns {
+    /// What it has copied since it last gave way.
+    bytes: AtomicUsize,
+    /// How often each transfer that may still be queued was cut, oldest first.
+    cuts: Mutex<VecDeque<(Epoch, usize)>>,
+}
+
+impl Default for Turns {
+    fn default() -> Self {
+        Self { bytes: 0.into(), cuts: Mutex::new(Rank::Transfer, VecDeque::new()) }
+    }
 }
 
 impl Queue {
+    /// The turn for a transfer of `total` bytes whose caller must not be made to wait. It is longer
+    /// the more is queued. Call this just before the submission.
+    pub(crate) fn plan_turns(&self, total: usize) -> Result<Turn> {
+        let Turn(shortest) = Turn::SHORTEST;
+        if total <= shortest {
+            return Ok(Turn::SHORTEST);
+        }
+        let entered = &self.gpu().enter()?;
+        let timeline = self.timeline();
+        let cuts = &self.turns().cuts;
+        // Half is left for later transfers.
+        let turn_beside = |cuts: &VecDeque<(Epoch, usize)>| {
+            let allowed = (MOST_CUTS - cuts.iter().map(|(_, count)| count).sum::<usize>()) / 2;
+            total.div_ceil(allowed + 1).next_multiple_of(shortest)
+        };
+        let oldest_in_the_way = || {
+            let mut cuts = cuts.lock();
+            cuts.retain(|&(epoch, _)| !timeline.is_known_finished(epoch));
+            let oldest = cuts.front().filter(|_| turn_beside(&cuts) > shortest);
+            oldest.map(|&(epoch, _)| Ticket::new(timeline, epoch))
+        };
+        while oldest_in_the_way().is_some_and(|work| work.poll(entered).unwrap_or(false)) {}
+        let mut cuts = cuts.lock();
+        let turn = turn_beside(&cuts);
+        if turn < total {
+            cuts.push_back((timeline.now(), (total - 1) / turn));
+        }
+        Ok(Turn(turn))
+    }
+
     /// Counts `bytes` that are about to be copied, and says whether they begin a new turn. The count
     /// runs on from one call to the next, as many short copies hold the engine like one long one.
-    pub(crate) fn begins_turn(&self, bytes: usize, turn: usize) -> bool {
-        let before = self.bytes_in_turn().fetch_add(bytes, Relaxed);
+    pub(crate) fn begins_turn(&self, bytes: usize, Turn(turn): Turn) -> bool {
+        let before = self.turns().bytes.fetch_add(bytes, Relaxed);
         let is_over = before > 0 && before + bytes > turn;
         if is_over {
-            self.bytes_in_turn().store(bytes, Relaxed);
+            self.turns().bytes.store(bytes, Relaxed);
         }
         is_over
     }
@@ -60,14 +109,14 @@ impl Queue {
     pub(crate) unsafe fn in_turns(
         &self,
         copies: &[BatchedCopy],
+        turn: Turn,
         queue_all: impl Fn(&[BatchedCopy]) -> Result<()>,
     ) -> Result<()> {
-        let turn = turn_for(copies.iter().map(|copy| copy.bytes).sum());
         let mut pieces = SmallVec::<[BatchedCopy; 1]>::new();
         for &BatchedCopy { from, to, bytes } in copies {
-            for offset in (0..bytes).step_by(turn) {
+            for offset in (0..bytes).step_by(turn.0) {
                 let to = to.byte_add(offset);
-                let bytes = turn.min(bytes - offset);
+                let bytes = turn.0.min(bytes - offset);
                 if self.begins_turn(bytes, turn) {
                     queue_all(&std::mem::take(&mut pieces))?;
                     // SAFETY: passed on to the caller.
@@ -89,13 +138,14 @@ impl Queue {
         from: DevicePtr,
         to: DevicePtr,
         bytes: usize,
+        turn: Turn,
     ) -> Result<()> {
         // SAFETY: passed on to the caller.
         unsafe {
             if bytes < LEAST_IN_TURNS {
                 return Ok(self.raw().copy(from, to, bytes)?);
             }
-            self.in_turns(&[BatchedCopy { from, to, bytes }], |pieces| {
+            self.in_turns(&[BatchedCopy { from, to, bytes }], turn, |pieces| {
                 Ok(pieces.iter().try_for_each(|it| self.raw().copy(it.from, it.to, it.bytes))?)
             })
         }

@@ -9,6 +9,8 @@ mod host_copy;
 mod kept;
 mod lease;
 mod link;
+#[cfg(target_os = "linux")]
+mod pages;
 mod pinned;
 mod slab;
 mod slab_books;
@@ -22,7 +24,7 @@ pub(crate) use grant::grant;
 pub(crate) use host_copy::with_room_for;
 pub(crate) use kept::KeptBytes;
 pub(crate) use lease::Lease;
-pub(crate) use link::{LEAST_IN_TURNS, turn_for};
+pub(crate) use link::{LEAST_IN_TURNS, Turn, Turns};
 pub(crate) use pinned::PinnedSlabs;
 pub(crate) use slab_books::GRAIN;
 pub(crate) use staging::{Lead, Staging};

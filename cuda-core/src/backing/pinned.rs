@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::Lease;
 use super::slab::SlabMemory;
-use super::slab_books::{GRAIN, Place, Request, SlabBooks};
+use super::slab_books::{GRAIN, Growth, Place, Request, SlabBooks};
 use crate::base::{
     FairRwLock, Guard, MemoryHolder, MemoryKind, Mutex, Rank, Result, Usage, close, slow_path,
 };
@@ -113,50 +113,57 @@ impl PinnedSlabs {
         Ok(any_has_finished)
     }
 
-    /// See [`SlabBooks::slab_for`].
-    pub(super) fn slab_for(&self, request: Request, trimmed: usize) -> usize {
-        self.books.lock().slab_for(request, trimmed)
+    /// See [`SlabBooks::growth_for`].
+    pub(super) fn growth_for(&self, request: Request, trimmed: usize) -> Growth {
+        self.books.lock().growth_for(request, trimmed)
     }
 
-    /// Memory from a new slab of `wanted` bytes, or of as many as the cap has room for, unless those
-    /// are too few for the request.
+    /// Memory from new slabs: those that are `wanted`, or as much as the cap has room for, unless that
+    /// is too little for the request.
     pub(super) fn grow(
         self: &Arc<Self>,
         entered: &Entered,
         request: Request,
-        wanted: usize,
+        wanted: Growth,
     ) -> Result<Option<Lease>> {
-        let size =
-            |books: &SlabBooks| wanted.min(books.cap.room() / GRAIN * GRAIN).max(request.least());
-        Ok(self.add_slab(entered, size)?.map(|(mut books, address)| {
+        let within_cap = |books: &SlabBooks| {
+            let room = books.cap.room() / GRAIN * GRAIN;
+            wanted.with_bytes(wanted.bytes.min(room).max(request.least()))
+        };
+        Ok(self.add_slabs(entered, within_cap)?.map(|(mut books, address)| {
             let place = books.start_of_new_slab(address, request);
             self.lease(&mut books, place)
         }))
     }
 
-    /// Pins a slab of the size that `choose` gives, unless that is zero or the cap has no room for it.
-    /// Returns its address, with the books still locked.
-    pub(super) fn add_slab(
+    /// Pins what `choose` says, unless that is nothing or the cap has no room for it. It fails only if
+    /// no slab could be pinned. Returns the address of one, with the books still locked.
+    pub(super) fn add_slabs(
         &self,
         entered: &Entered,
-        choose: impl FnOnce(&SlabBooks) -> usize,
+        choose: impl FnOnce(&SlabBooks) -> Growth,
     ) -> Result<Option<(Guard<'_, SlabBooks>, u64)>> {
         let mut books = self.books.lock();
-        let size = choose(&books);
-        if size == 0 || !books.cap.charge(size) {
+        let growth = choose(&books);
+        if growth.bytes == 0 || !books.cap.charge(growth.bytes) {
             return Ok(None);
         }
         let in_flight = self.in_flight.shared();
         drop(books);
-        let memory = {
-            let _span = slow_path!("grow", holder = self.name, bytes = size);
-            SlabMemory::pin(&self.gpu, entered, size)
+        let sizes = growth.slab_sizes();
+        let slabs = {
+            let _span = slow_path!("grow", holder = self.name, bytes = growth.bytes);
+            SlabMemory::pin_each(&self.gpu, entered, &sizes)
         };
         let mut books = self.books.lock();
         drop(in_flight);
-        let address = memory.map(|memory| books.add_slab(memory, size));
-        let address = address.inspect_err(|_| books.cap.refund(size))?;
-        Ok(Some((books, address)))
+        let slabs = slabs.inspect_err(|_| books.cap.refund(growth.bytes))?;
+        let added = slabs.into_iter().zip(sizes).map(|(memory, size)| {
+            let address = memory.map(|memory| books.add_slab(memory, size));
+            address.inspect_err(|_| books.cap.refund(size))
+        });
+        let address = added.reduce(Result::or).transpose()?;
+        Ok(address.map(|address| (books, address)))
     }
 
     /// How much waits for a stream's work, and the oldest of that.

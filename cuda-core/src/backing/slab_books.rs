@@ -14,8 +14,12 @@ use crate::fit::{ALIGNMENT, Fit, Gap, NodeId, Slab, length};
 pub(crate) const GRAIN: usize = ALIGNMENT as usize;
 /// One huge page. Small leases share a slab of at least this.
 pub(super) const SMALL_SLAB: usize = 2 * MIB;
-/// The most that is pinned ahead of need. A larger slab is pinned no faster.
-const LARGE_SLAB: usize = 256 * MIB;
+/// Growth is cut into slabs of about this, since one is registered while the next is faulted in.
+const LARGE_SLAB: usize = 64 * MIB;
+/// The most that is pinned ahead of need.
+const MOST_AHEAD: usize = 256 * MIB;
+/// The most of a backup that is pinned at once. The device fills that while the next is pinned.
+const MOST_OF_PARTS: usize = 512 * MIB;
 /// From this size, a lease is whole pages. That adds at most a sixteenth to it.
 const LEAST_IN_PAGES: usize = 64 * KIB;
 /// The ends of slabs may waste one part in this many of the cap.
@@ -54,6 +58,31 @@ impl Request {
         match self {
             Self::Buffer(bytes) | Self::Chunk(bytes) | Self::Part { to_come: bytes, .. } => bytes,
         }
+    }
+}
+
+/// How much to pin.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Growth {
+    pub(super) bytes: usize,
+    /// The least that a slab has, unless there is only one.
+    slab: usize,
+}
+
+impl Growth {
+    pub(super) fn one_slab(bytes: usize) -> Self {
+        Self { bytes, slab: usize::MAX }
+    }
+
+    pub(super) fn with_bytes(self, bytes: usize) -> Self {
+        Self { bytes, ..self }
+    }
+
+    pub(super) fn slab_sizes(self) -> Vec<usize> {
+        let others = (self.bytes / self.slab).saturating_sub(1);
+        let mut sizes = vec![self.slab; others];
+        sizes.push(self.bytes - others * self.slab);
+        sizes
     }
 }
 
@@ -220,25 +249,29 @@ impl SlabBooks {
         self.pending_bytes.get(&stream).copied()
     }
 
-    /// The size to pin for a request that has found no place, if `trimmed` bytes of idle slabs have been
+    /// What to pin for a request that has found no place, if `trimmed` bytes of idle slabs have been
     /// released for it. The cap may have no room for that.
-    pub(super) fn slab_for(&self, request: Request, trimmed: usize) -> usize {
+    pub(super) fn growth_for(&self, request: Request, trimmed: usize) -> Growth {
         let bytes = match request {
             Request::Buffer(bytes) => bytes,
-            Request::Chunk(bytes) => return bytes.next_multiple_of(SMALL_SLAB),
-            Request::Part { to_come, .. } => return to_come.min(LARGE_SLAB).next_multiple_of(PAGE),
+            Request::Chunk(bytes) => return Growth::one_slab(bytes.next_multiple_of(SMALL_SLAB)),
+            Request::Part { to_come, .. } => {
+                let bytes = to_come.min(MOST_OF_PARTS).next_multiple_of(PAGE);
+                return Growth { bytes, slab: LARGE_SLAB };
+            }
         };
+        let unit = if bytes <= SMALL_SLAB / WASTE_DIVISOR { SMALL_SLAB } else { bytes };
+        let whole_units = |size: usize| (size / unit).max(1) * unit;
         // Doubling soon reaches a size that several threads can share. What is pinned ahead may fit no
         // later request, as what is cached now does not fit this one, so the two are limited together.
         let ahead = self.most_waste().saturating_sub(self.cached());
-        let doubled = self.cap.used().clamp(SMALL_SLAB, LARGE_SLAB);
-        // What was trimmed had been needed. As one slab it fits any sizes, so trims do not repeat.
-        let size = doubled.min(bytes.saturating_add(ahead)).max(trimmed);
-        if bytes <= SMALL_SLAB / WASTE_DIVISOR {
-            (size / SMALL_SLAB).max(1) * SMALL_SLAB
-        } else {
-            (size / bytes).max(1) * bytes
+        let doubled = self.cap.used().clamp(SMALL_SLAB, MOST_AHEAD);
+        let size = doubled.min(bytes.saturating_add(ahead));
+        if trimmed > 0 || bytes > LARGE_SLAB / WASTE_DIVISOR {
+            // What was trimmed had been needed. As one slab it fits any sizes, so trims do not repeat.
+            return Growth::one_slab(whole_units(size.max(trimmed)));
         }
+        Growth { bytes: whole_units(size), slab: whole_units(LARGE_SLAB) }
     }
 
     /// The cap has been charged for it. Returns its address.

@@ -2,14 +2,15 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use cuda_driver::{CaptureStatus, StreamFlags, StreamPriority};
 
 use super::{
     DeferredDrop, DeviceState, Entered, Green, Need, Progress, Teardown, Ticket, Timeline,
 };
+use crate::backing::Turns;
 use crate::base::{Error, ErrorKind, Result, report_drop_error};
 
 /// A stream without its device's default resource, so that a resource may hold one.
@@ -17,7 +18,7 @@ pub(crate) struct Queue {
     stream: Arc<DriverStream>,
     timeline: Arc<Timeline>,
     gpu: DeviceState,
-    bytes_in_turn: AtomicUsize,
+    turns: Turns,
     /// Dropped last, so that it finds the queue's own references gone.
     _closer: DeferredDrop<Closer>,
 }
@@ -141,7 +142,7 @@ impl Queue {
             stream,
             timeline,
             gpu: gpu.clone(),
-            bytes_in_turn: 0.into(),
+            turns: Turns::default(),
             _closer: gpu.deferred_drop(closer),
         }
     }
@@ -162,9 +163,8 @@ impl Queue {
         &self.gpu
     }
 
-    /// What it has copied over PCIe since it last gave way to other streams.
-    pub(crate) fn bytes_in_turn(&self) -> &AtomicUsize {
-        &self.bytes_in_turn
+    pub(crate) fn turns(&self) -> &Turns {
+        &self.turns
     }
 
     /// The part of the device that its kernels run on, unless that is all of it.

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use cuda_driver::DevicePtr;
 
-use crate::backing::{Download, Lease, Source, Staging, Target, Threads, Upload};
+use crate::backing::{Download, Lease, Source, Staging, Target, Threads, Turn, Upload};
 use crate::base::{KIB, MIB, Result};
 use crate::context::{Entered, Queue};
 use crate::fit::{Span, length, overlap};
@@ -132,7 +132,14 @@ impl Saved {
         for cluster in self.clusters.iter().filter(|it| self.is_direct(it)) {
             let (from, bytes) = extent(&cluster.span);
             // SAFETY: the lease is idle and holds the part. The caller vouches for the rest.
-            unsafe { queue.copy_in_turns(from, self.host.byte_add(cluster.offset), bytes)? };
+            unsafe {
+                queue.copy_in_turns(
+                    from,
+                    self.host.byte_add(cluster.offset),
+                    bytes,
+                    Turn::SHORTEST,
+                )?
+            };
         }
         Ok(())
     }
@@ -224,7 +231,7 @@ pub(super) unsafe fn upload(
         staging.upload(entered, queue, &Vec::from_iter(uploads), Default::default())?;
         direct.iter().try_for_each(|(saved, cluster, span)| {
             let (to, bytes) = extent(span);
-            queue.copy_in_turns(saved.host_address(cluster, span.start), to, bytes)
+            queue.copy_in_turns(saved.host_address(cluster, span.start), to, bytes, Turn::SHORTEST)
         })
     }
 }

@@ -126,6 +126,19 @@ fn many_small_requests_share_a_few_large_slabs(
 }
 
 #[rstest]
+fn a_slab_that_is_refused_costs_the_others_nothing(stream: Fixture<Stream>) -> Result<()> {
+    let (cache, calls) = (PinnedCache::new(stream.device(), 4 * GIB), stream.rig().calls());
+    let _large = cache.alloc::<u8>(&stream, 128 * MIB)?;
+    calls.clear();
+    calls.fail_once("cuMemHostRegister", CUresult::CUDA_ERROR_OUT_OF_MEMORY);
+    let mut small = cache.alloc::<u8>(&stream, MIB)?;
+    stream.fill(&mut small, 1)?;
+    assert_eq!((calls.count_of("cuMemHostRegister"), cache.usage()?.cached), (2, 63 * MIB));
+    assert_eq!(calls.count_of("cuMemHostUnregister"), 0);
+    Ok(())
+}
+
+#[rstest]
 fn what_is_pinned_ahead_serves_any_sizes_with_no_driver_call(
     stream: Fixture<Stream>,
 ) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use cuda_core::{Buffer, Graph, KIB, MIB, MemoryResource, PinnedCache, Result, Rows, Stream};
 use cuda_sys::CUresult;
-use cuda_test_utils::{Fixture, stream};
+use cuda_test_utils::{Fixture, Latch, stream};
 use rstest::rstest;
 
 use crate::{assert_same, pattern};
@@ -86,5 +86,24 @@ fn a_device_that_cannot_give_way_still_copies(stream: Fixture<Stream>) -> Result
     let mut pinned = cache.alloc(&stream, bytes.len())?;
     stream.copy(&stream.upload(&bytes)?, &mut pinned)?;
     assert_same(pinned.host_slice()?, &bytes);
+    Ok(())
+}
+
+/// The driver blocks the host once a stream has about a thousand operations queued.
+#[rstest]
+fn turns_leave_room_in_a_held_streams_queue(stream: Fixture<Stream>) -> Result<()> {
+    const COPIES: usize = 100;
+    let (bytes, calls) = (48 * MIB + 1, stream.rig().calls());
+    let mut pinned = PinnedCache::new(stream.device(), 2 * bytes).alloc(&stream, bytes)?;
+    let source = stream.zeros::<u8>(bytes)?;
+    let latch = Latch::hold(&stream);
+    calls.clear();
+    (0..COPIES).try_for_each(|_| stream.copy(&source, &mut pinned))?;
+    assert!(calls.count_of("cuMemcpyAsync") <= COPIES + 256);
+    latch.release();
+    stream.synchronize()?;
+    calls.clear();
+    stream.copy(&source, &mut pinned)?;
+    assert_eq!(calls.count_of("cuMemcpyAsync"), 4);
     Ok(())
 }

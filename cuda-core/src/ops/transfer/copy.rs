@@ -5,7 +5,7 @@ use bytemuck::Pod;
 use cuda_driver::{BatchedCopy, CopyHints, DevicePtr, PitchedPtr};
 
 use super::{Rows, check_lengths};
-use crate::backing::{LEAST_IN_TURNS, turn_for};
+use crate::backing::{LEAST_IN_TURNS, Turn};
 use crate::base::{Error, MemoryKind, Result};
 use crate::memory::{Access, Use, View, ViewMut};
 use crate::ops::reach::{Engine, Operand, Route};
@@ -36,28 +36,38 @@ impl Stream {
             return self.copy_remote(operand, source, target, Rows::new(source.len(), 1));
         }
         let bytes = source.byte_len();
-        let takes_turns = bytes >= LEAST_IN_TURNS && self.can_take_turns(&source, &target)?;
+        let turn = self.turn_for(bytes, [(&source, &target)])?;
         let submission = self.submit(source.access().into_iter().chain(target.access()))?;
         // SAFETY: the borrows make the ranges valid and disjoint, and both uses are declared.
         unsafe {
-            if takes_turns {
-                return self.queue().copy_in_turns(source.start(), target.start(), bytes);
+            if let Some(turn) = turn {
+                return self.queue().copy_in_turns(source.start(), target.start(), bytes, turn);
             }
             Ok(submission.raw().copy(source.start(), target.start(), bytes)?)
         }
     }
 
-    /// Whether the copy crosses PCIe, and this stream can give way to others in the middle of it.
-    fn can_take_turns<T: Pod>(
+    /// `None` unless the copies, of `bytes` in all, cross PCIe, and this stream can give way to others
+    /// in the middle of them.
+    #[inline]
+    fn turn_for<'v, 'a: 'v, T: Pod>(
         &self,
-        source: &View<'_, T>,
-        target: &ViewMut<'_, T>,
-    ) -> Result<bool> {
+        bytes: usize,
+        pairs: impl IntoIterator<Item = (&'v View<'a, T>, &'v ViewMut<'a, T>)>,
+    ) -> Result<Option<Turn>> {
         use MemoryKind::{Device, Pinned};
-        let kinds = (source.allocation().kind(), target.allocation().kind());
-        Ok(matches!(kinds, (Device, Pinned) | (Pinned, Device))
-            && self.capture().is_none()
-            && self.reaches(Engine::Compute, (target.allocation(), Use::Write))?)
+        if bytes < LEAST_IN_TURNS || self.capture().is_some() {
+            return Ok(None);
+        }
+        for (source, target) in pairs {
+            let kinds = (source.allocation().kind(), target.allocation().kind());
+            if !matches!(kinds, (Device, Pinned) | (Pinned, Device))
+                || !self.reaches(Engine::Compute, (target.allocation(), Use::Write))?
+            {
+                return Ok(None);
+            }
+        }
+        self.queue().plan_turns(bytes).map(Some)
     }
 
     /// Queues a [`Stream::copy`] for each pair of source and target, in no order among themselves.
@@ -114,10 +124,8 @@ impl Stream {
             bytes: from.byte_len(),
         };
         let copies = Vec::from_iter(views.iter().map(copy));
-        let mut takes_turns = copies.iter().map(|copy| copy.bytes).sum::<usize>() >= LEAST_IN_TURNS;
-        for (from, to) in &views {
-            takes_turns = takes_turns && self.can_take_turns(from, to)?;
-        }
+        let bytes = copies.iter().map(|copy| copy.bytes).sum();
+        let turn = self.turn_for(bytes, views.iter().map(|(from, to)| (from, to)))?;
         let submission = self.submit(
             views.iter().flat_map(|(from, to)| from.access().into_iter().chain(to.access())),
         )?;
@@ -131,7 +139,10 @@ impl Stream {
                 }
                 Ok(copies.iter().try_for_each(|copy| raw.copy(copy.from, copy.to, copy.bytes))?)
             };
-            if takes_turns { self.queue().in_turns(&copies, queue_all) } else { queue_all(&copies) }
+            match turn {
+                Some(turn) => self.queue().in_turns(&copies, turn, queue_all),
+                None => queue_all(&copies),
+            }
         }
     }
 
@@ -160,14 +171,14 @@ impl Stream {
         }
         let rows = ByteRows::new(&source, &target, rows);
         let bytes = rows.width * rows.height;
-        let takes_turns = bytes >= LEAST_IN_TURNS && self.can_take_turns(&source, &target)?;
-        let turn = if takes_turns { turn_for(bytes) } else { bytes };
+        let turn = self.turn_for(bytes, [(&source, &target)])?;
         let submission = self.submit(rows.accesses(&source, &target))?;
         let raw = submission.raw();
-        for band in rows.bands(turn) {
+        for band in rows.bands(turn.map_or(bytes, |turn| turn.0)) {
             // SAFETY: the rows lie in the views, which the borrows make disjoint. Both uses are declared.
             unsafe {
-                if takes_turns && self.queue().begins_turn(band.width * band.height, turn) {
+                if turn.is_some_and(|turn| self.queue().begins_turn(band.width * band.height, turn))
+                {
                     self.queue().give_way(band.to.address, band.width);
                 }
                 band.copy(

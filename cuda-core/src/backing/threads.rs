@@ -105,7 +105,8 @@ impl Pace<'_> {
         if self.threads == 1 {
             return work(&mut items);
         }
-        let left = Mutex::new(Rank::Transfer, Ok(items));
+        // Borrowed, so that the items that a failure leaves are not dropped under the lock.
+        let left = Mutex::new(Rank::Transfer, Ok(&mut items));
         let take_part = || {
             let mut drawn = std::iter::from_fn(|| left.lock().as_mut().ok()?.next());
             if let Err(error) = work(&mut drawn)

@@ -85,4 +85,11 @@ fn a_failure_on_any_thread_of_a_large_transfer_leaves_the_next_one_right() {
         }
         assert!(stream.download(&buffer).unwrap() == bytes);
     });
+    fail_each_call(|sweep| {
+        let stream = sweep.rig().device().new_stream().unwrap();
+        let buffer = stream.upload(&bytes).unwrap();
+        let found =
+            sweep.attempt(|| stream.download(&buffer)).or_else(|_| stream.download(&buffer));
+        assert!(found.unwrap() == bytes);
+    });
 }

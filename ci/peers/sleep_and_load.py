@@ -22,6 +22,7 @@ if not importlib.util.find_spec("torch"):
 import torch
 
 ROUNDS = 3
+PAUSE_AFTER_FREE = 0.02
 RANK, RANKS = 3, 8
 DIMENSIONS = {"load_rows": 0, "load_columns": 1}
 
@@ -120,6 +121,7 @@ def time_loads(peer: Callable[[], Load], cases: list[tuple[str, str]]) -> None:
     copy_of_part(torch.ones(RANKS, RANKS, dtype=torch.bfloat16, device="cuda"), 1)
     for case, path in cases:
         torch.cuda.empty_cache()
+        time.sleep(PAUSE_AFTER_FREE)
         with timed(case, peer.__name__, os.path.getsize(path)) if case else nullcontext():
             tensors = load(path, DIMENSIONS.get(case.split("/")[0]))
         check(tensors)

@@ -135,6 +135,7 @@ impl Staging {
         (threads, lead): (Threads<'_>, Lead),
     ) -> Result<()> {
         let total = uploads.iter().map(|upload| upload.source.len()).sum();
+        self.pin_ahead_for(entered, total)?;
         let pace = threads.pace(total);
         let stores = Stores::for_upload(total);
         let starts = uploads.iter().flat_map(|upload| {

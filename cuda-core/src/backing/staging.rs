@@ -10,7 +10,7 @@ use cuda_driver::StreamPriority;
 
 use super::frozen::FrozenSpans;
 use super::kept::KeptBytes;
-use super::slab_books::{GRAIN, Request};
+use super::slab_books::{GRAIN, Growth, Request, SMALL_SLAB, SlabBooks};
 use super::{Lease, MappedRun, PinnedSlabs};
 use crate::base::{ErrorKind, MIB, Result};
 use crate::context::{DeviceState, Entered, Progress, Queue};
@@ -83,6 +83,19 @@ impl Staging {
         // The run may be unmapped next, so a failed wait gets a second try.
         queue.synchronize(entered).inspect_err(|_| _ = queue.synchronize(entered))?;
         Ok(queued?)
+    }
+
+    /// An upload of many times the cap ends up pinning most of it, and one slab is pinned far faster than
+    /// its chunks are singly.
+    pub(super) fn pin_ahead_for(&self, entered: &Entered, bytes: usize) -> Result<()> {
+        if bytes < 4 * CAP {
+            return Ok(());
+        }
+        let rest = |books: &SlabBooks| Growth::one_slab(books.cap.room() / SMALL_SLAB * SMALL_SLAB);
+        match self.chunks.add_slabs(entered, rest) {
+            Err(error) if error.kind() != ErrorKind::OutOfMemory => Err(error),
+            _ => Ok(()),
+        }
     }
 
     /// `None` if only other streams could free one.

@@ -12,6 +12,9 @@ use crate::base::{KIB, MIB, Mutex, Rank, Result};
 pub(crate) const MOST_THREADS: usize = 8;
 /// Reading a cached file costs more than a copy, so more threads pay.
 const MOST_READERS: usize = 14;
+/// Reading a KiB at a time, these do not fill the link either.
+#[cfg(feature = "safetensors")]
+const MOST_GATHERERS: usize = 16;
 /// Each thread zeroes new pages at a tenth of the rate at which the driver pins them.
 const MOST_FOR_FAULTS: usize = 16;
 /// Less than this for each thread does not pay for waking it.
@@ -31,6 +34,9 @@ pub(crate) enum Threads<'a> {
     Scoped,
     /// Like `Scoped`, for reading files.
     Readers,
+    /// Like `Readers`, for many short reads.
+    #[cfg(feature = "safetensors")]
+    Gatherers,
     /// Like `Scoped`, for touching new huge pages.
     #[cfg(target_os = "linux")]
     PageFaults,
@@ -53,6 +59,8 @@ impl<'a> Threads<'a> {
             // Each thread costs the same to start, and saves less than the one before.
             Self::Scoped => (2 * (bytes / MIB)).isqrt().clamp(4, MOST_THREADS),
             Self::Readers => MOST_READERS,
+            #[cfg(feature = "safetensors")]
+            Self::Gatherers => MOST_GATHERERS,
             #[cfg(target_os = "linux")]
             Self::PageFaults => MOST_FOR_FAULTS.min(bytes / super::host_copy::HUGE_PAGE),
             Self::Pool(pool) => pool.current_num_threads() + 1,

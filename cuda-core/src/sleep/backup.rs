@@ -22,7 +22,7 @@ pub enum SleepContents {
     Save,
     /// It is lost. Reading an element then fails with
     /// [`ErrorKind::Discarded`](crate::ErrorKind::Discarded) until it has been written again, which
-    /// for a frozen buffer is never.
+    /// for a frozen buffer is never. Only `safetensors::Weights` lose nothing, since they wake from files.
     Discard,
 }
 

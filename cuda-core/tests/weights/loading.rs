@@ -169,3 +169,18 @@ fn a_failed_load_leaves_nothing_and_can_be_repeated() {
     });
     assert!(calls > 5);
 }
+
+#[test]
+fn a_large_load_pins_its_staging_in_one_call() -> Result<()> {
+    const BYTES: usize = 256 * MIB;
+    let rig = cuda_test_utils::Rig::simulated(cuda_test_utils::sim::Machine::new());
+    let header = json!({ "a": { "dtype": "U8", "shape": [BYTES], "data_offsets": [0, BYTES] } });
+    let header = header.to_string();
+    let mut file = tempfile::NamedTempFile::new()?;
+    file.write_all(&[&header.len().to_le_bytes(), header.as_bytes()].concat())?;
+    file.as_file().set_len((8 + header.len() + BYTES) as u64)?;
+    Loader::new(&rig.device().new_stream()?).load(&file)?;
+    let pins = |name: &&str| name.contains("HostRegister") || name.contains("HostAlloc");
+    assert_eq!(rig.calls().names().into_iter().filter(pins).count(), 1);
+    Ok(())
+}

@@ -67,8 +67,8 @@ impl Checkpoint {
         &self.metadata
     }
 
-    /// The same with only what `choose` keeps of each tensor. Loading that reads only the pages of the
-    /// files that hold it. Select again to cut another dimension.
+    /// The same with only what `choose` keeps of each tensor. Loading that reads only those bytes,
+    /// and small gaps between them. Select again to cut another dimension.
     ///
     /// # Errors
     /// A slice is out of range, does not divide evenly, or would split a byte of a packed type such as

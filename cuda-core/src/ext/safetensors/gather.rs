@@ -7,6 +7,7 @@ use std::io;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
+use super::shard::Shard;
 use crate::base::KIB;
 use crate::ops::read_at;
 
@@ -29,7 +30,7 @@ pub(super) fn gather(
     stretches: impl Iterator<Item = Range<u64>> + Clone,
     mut into: &mut [u8],
 ) -> io::Result<()> {
-    let mut reads = joined(stretches.clone()).enumerate();
+    let mut reads = joined(stretches.clone(), SMALL_GAP).enumerate();
     let mut stretches = stretches.peekable();
     let mut window = Vec::new();
     let began = Instant::now();
@@ -52,15 +53,26 @@ pub(super) fn gather(
     Ok(())
 }
 
-/// Joins the stretches that only small gaps part.
+/// Another handle for one thread's short reads. Threads that share one contend for its reference count,
+/// which makes them three times slower.
+pub(super) fn reopen(shard: &Shard) -> Option<File> {
+    let file = shard.open().ok()?;
+    // It saves a look at the clock in each read. Only the file's owner may ask.
+    #[cfg(target_os = "linux")]
+    let _ = rustix::fs::fcntl_setfl(&file, rustix::fs::OFlags::NOATIME);
+    Some(file)
+}
+
+/// Joins the stretches that are no more than `gap` apart.
 fn joined(
     stretches: impl Iterator<Item = Range<u64>> + Clone,
+    gap: u64,
 ) -> impl Iterator<Item = Range<u64>> + Clone {
     let mut stretches = stretches.peekable();
     std::iter::from_fn(move || {
         let mut read = stretches.next()?;
-        while let Some(next) = stretches
-            .next_if(|it| it.start - read.end <= SMALL_GAP && it.end - read.start <= WINDOW)
+        while let Some(next) =
+            stretches.next_if(|it| it.start - read.end <= gap && it.end - read.start <= WINDOW)
         {
             read.end = next.end;
         }
@@ -70,9 +82,13 @@ fn joined(
 
 /// The kernel does not read ahead across gaps, so each read would wait for the disk alone.
 #[cfg(target_os = "linux")]
-fn request(file: &File, reads: impl Iterator<Item = Range<u64>>) {
+fn request(file: &File, reads: impl Iterator<Item = Range<u64>> + Clone) {
     use rustix::fs::{Advice, fadvise};
-    for read in reads {
+
+    /// A disk carries this much faster than it serves another request.
+    const SMALL_GAP_ON_DISK: u64 = 8 * KIB as u64;
+
+    for read in joined(reads, SMALL_GAP_ON_DISK) {
         _ = fadvise(file, read.start, (read.end - read.start).try_into().ok(), Advice::WillNeed);
     }
 }

@@ -11,7 +11,7 @@ use std::ops::Range;
 
 use crc32fast::Hasher;
 
-use super::gather::gather;
+use super::gather::{gather, reopen};
 use super::{Checkpoint, TensorInfo};
 use crate::backing::{Source, Threads};
 use crate::base::{Error, ErrorKind, MIB, Mutex, Rank, Result};
@@ -123,7 +123,9 @@ impl<'a> Batch<'a> {
             }
         }
         let sources = parts.iter().map(|(reader, part)| (Source::Reader(reader, part.len()), part));
-        stream.upload_all(Threads::Readers, sources)
+        let mut slices = self.tensors.iter().filter_map(|tensor| tensor.slice.as_ref());
+        let is_scattered = slices.any(|slice| slice.runs.are_scattered());
+        stream.upload_all(if is_scattered { Threads::Gatherers } else { Threads::Readers }, sources)
     }
 
     /// Gives `into` the bytes from `place` on, with zeros between the tensors.
@@ -155,10 +157,9 @@ impl<'a> Batch<'a> {
             None => read_at(file, tensor.offset + offset as u64, into),
             Some(slice) => {
                 let stretches = slice.runs.holding(offset..offset + into.len());
-                // Threads that make many short reads of one open file contend for its reference count.
-                let is_scattered = stretches.size_hint().0 > 16;
-                let own = is_scattered.then(|| self.checkpoint.shards[tensor.shard].open().ok());
-                gather(own.flatten().as_ref().unwrap_or(file), stretches, into)
+                let shard = &self.checkpoint.shards[tensor.shard];
+                let own = slice.runs.are_scattered().then(|| reopen(shard)).flatten();
+                gather(own.as_ref().unwrap_or(file), stretches, into)
             }
         };
         outcome.map_err(|error| {

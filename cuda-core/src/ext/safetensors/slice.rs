@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::TensorInfo;
+use crate::base::KIB;
 
 /// What [`Checkpoint::select`](super::Checkpoint::select) keeps of one tensor.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -114,7 +115,7 @@ impl TensorInfo {
                     self.shape, self.dtype
                 )
             })?;
-        let bytes = runs.bytes * runs.steps.iter().map(|step| step.count).product::<usize>();
+        let bytes = runs.bytes * runs.count();
         let slice = Some(Box::new(Slice { stored_shape, corner, runs }));
         Ok(Self { shape, bytes, slice, ..self.clone() })
     }
@@ -150,6 +151,15 @@ impl Runs {
             bytes: in_bytes(run_bits)?,
             steps,
         })
+    }
+
+    /// Whether they are so many and so short that the calls cost more than the bytes.
+    pub(super) fn are_scattered(&self) -> bool {
+        self.bytes < 64 * KIB && self.count() > 16
+    }
+
+    fn count(&self) -> usize {
+        self.steps.iter().map(|step| step.count).product()
     }
 
     /// The stretches of the file that hold these bytes of the slice.

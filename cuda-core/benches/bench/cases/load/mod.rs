@@ -17,7 +17,7 @@ use cuda_core::{Arena, GIB, MIB, SleepContents, Stream};
 use file::{Matrices, check};
 
 use super::python_peer;
-use crate::measure::{Batch, Plan, Subject, Unit, time};
+use crate::measure::{Batch, Plan, Subject, Unit};
 use crate::{Bench, Options, Result};
 
 const ROWS: Selection = Selection::Rank { dimension: 0, rank: 3, ranks: 8 };
@@ -72,7 +72,9 @@ fn cached(bench: &Bench, path: &Path, case: &dyn Fn(&str) -> String, unit: Unit)
     let mut weights = Weights::builder(&bench.device).load(&Checkpoint::open(path)?)?;
     let wake = Subject::batched("ferrule", |_| {
         weights.sleep(SleepContents::Discard)?;
-        let taken = time(1, || Ok(weights.wake()?))?;
+        let start = after_a_pause();
+        weights.wake()?;
+        let taken = start.elapsed();
         check(stream, weights.tensors()).map(|()| taken)
     });
     let cases = ["load", "load_rows", "load_columns", "load_weights", "wake_file"].map(case);
@@ -86,9 +88,15 @@ fn cached(bench: &Bench, path: &Path, case: &dyn Fn(&str) -> String, unit: Unit)
     Ok(())
 }
 
+/// A sample that comes straight after gigabytes have been freed is several milliseconds slower.
+fn after_a_pause() -> Instant {
+    std::thread::sleep(Duration::from_millis(20));
+    Instant::now()
+}
+
 fn load(stream: &Stream, path: &Path, part: Selection) -> Result<Duration> {
     let arena = Arena::builder(stream.device()).build()?;
-    let start = Instant::now();
+    let start = after_a_pause();
     let checkpoint = Checkpoint::open(path)?.select(|_| part.clone())?;
     let tensors = Loader::new(stream).resource(&arena).load_checkpoint(&checkpoint)?;
     stream.synchronize()?;
@@ -97,7 +105,7 @@ fn load(stream: &Stream, path: &Path, part: Selection) -> Result<Duration> {
 }
 
 fn load_weights(bench: &Bench, path: &Path) -> Result<Duration> {
-    let start = Instant::now();
+    let start = after_a_pause();
     let weights = Weights::builder(&bench.device).load(&Checkpoint::open(path)?)?;
     let taken = start.elapsed();
     check(&bench.stream, weights.tensors()).map(|()| taken)

@@ -3,7 +3,7 @@
 usage: sleep_and_load.py sleep SIZE_NAME BYTES TENSOR_BYTES
        sleep_and_load.py load CASE FILE [CASE FILE ...]
 
-Each peer runs in a process of its own, with the settings that were its fastest on a cached file.
+Each peer runs in a process of its own, with settings for a cached file. The defaults are far slower there.
 """
 
 import importlib.util

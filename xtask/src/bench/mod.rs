@@ -76,7 +76,9 @@ mod tests {
             ("smallest_cap/phases", "arena", "%", "Footprint, as a share of the live peak"),
             ("busy_peak_reserved/bert_workers", "arena", "%", "With busy streams"),
             ("graph_step/1000", "ferrule", "ns", "Launches, graphs and other calls"),
-            ("link/up", "driver", "GB/s", "Transfers, loading and sleep"),
+            ("link/up", "driver", "GB/s", "Transfers"),
+            ("wake_file/32MiB", "ferrule", "GB/s", "Loading"),
+            ("wake_kept/8GiB", "ferrule", "GB/s", "Sleep and wake"),
         ] {
             let row =
                 serde_json::json!({ "case": case, "subject": subject, "value": 1, "unit": unit });

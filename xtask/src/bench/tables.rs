@@ -8,7 +8,9 @@ const SPEED: &str = "Allocation";
 const HANDLES: &str = "Through a handle to the arena";
 const FOOTPRINT: &str = "Footprint, as a share of the live peak";
 const BUSY: &str = "With busy streams";
-const TRANSFERS: &str = "Transfers, loading and sleep";
+const LOADING: &str = "Loading";
+const SLEEP: &str = "Sleep and wake";
+const TRANSFERS: &str = "Transfers";
 const CALLS: &str = "Launches, graphs and other calls";
 
 fn escaped(text: &str) -> String {
@@ -61,6 +63,8 @@ pub(super) fn markdown(results: &Results) -> String {
     let ours = results.rows.iter().filter(|row| row.subject == "ferrule");
     let no_allocator: HashSet<_> = ours.map(|row| &row.case).collect();
     let title_of = |row: &Row| match row {
+        _ if ["load", "wake_file/", "attach/"].iter().any(|it| row.case.starts_with(it)) => LOADING,
+        _ if row.case.starts_with("sleep") || row.case.starts_with("wake") => SLEEP,
         _ if row.unit == "GB/s"
             || ["upload", "download"].iter().any(|it| row.case.starts_with(it)) =>
         {
@@ -72,7 +76,7 @@ pub(super) fn markdown(results: &Results) -> String {
         _ if row.unit == "%" => FOOTPRINT,
         _ => SPEED,
     };
-    for title in [SPEED, HANDLES, FOOTPRINT, BUSY, TRANSFERS, CALLS] {
+    for title in [SPEED, HANDLES, FOOTPRINT, BUSY, LOADING, SLEEP, TRANSFERS, CALLS] {
         let rows: Vec<_> = results.rows.iter().filter(|row| title_of(row) == title).collect();
         text += &table(title, &rows);
     }

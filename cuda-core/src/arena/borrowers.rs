@@ -25,7 +25,8 @@ pub(super) struct Borrowers {
     least_peak: u64,
     most_peak: u64,
     /// The stream of the last miss, and how many it has had in a row.
-    run_of_misses: Option<(StreamId, u32)>,
+    run_of_misses: Option<(StreamId, usize)>,
+    has_all: Option<StreamId>,
     /// While threads contend and there is room, each heap keeps what it has and may use all of it.
     pub(super) are_left_alone: bool,
 }
@@ -49,6 +50,7 @@ impl Borrowers {
             least_peak: 0,
             most_peak: 0,
             run_of_misses: None,
+            has_all: None,
             are_left_alone: false,
         }
     }
@@ -98,18 +100,24 @@ impl Borrowers {
         }
     }
 
-    pub(super) fn note_miss(&mut self, stream: StreamId) {
+    /// Returns how many the stream has had in a row.
+    pub(super) fn note_miss(&mut self, stream: StreamId) -> usize {
         let earlier = self.run_of_misses.filter(|&(last, _)| last == stream);
-        self.run_of_misses = Some((stream, earlier.map_or(1, |(_, run)| run.saturating_add(1))));
+        let run = earlier.map_or(1, |(_, run)| run + 1);
+        self.run_of_misses = Some((stream, run));
+        self.has_all.take_if(|it| *it != stream);
+        run
     }
 
-    /// The largest block that a heap should place by itself. One that is alone places them all.
-    pub(super) fn largest_split(&self) -> u64 {
-        const AS_GOOD_AS_ALONE: u32 = 4096;
-        if self.all.len() == 1
-            || self.are_left_alone
-            || self.run_of_misses.is_some_and(|(_, run)| run > AS_GOOD_AS_ALONE)
-        {
+    /// Notes that a stream has been lent all the free memory for large blocks. Until another misses, it can
+    /// place those as well as the arena could.
+    pub(super) fn note_has_all(&mut self, stream: StreamId) {
+        self.has_all = Some(stream);
+    }
+
+    /// The largest block that a stream's heap should place by itself.
+    pub(super) fn largest_split(&self, stream: StreamId) -> u64 {
+        if self.all.len() == 1 || self.are_left_alone || self.has_all == Some(stream) {
             return u64::MAX;
         }
         Policy::largest_split(self.least_peak)
@@ -178,11 +186,14 @@ impl Borrowers {
             return u64::MAX;
         }
         let most = |peak| peak + Policy::peak_slack(peak);
-        if self.quotas + size > most(self.least_peak) {
-            let live = self.settle();
-            return Policy::peak_slack(live + size) / 4;
+        let must_settle = self.quotas + size > most(self.least_peak);
+        let taken = if must_settle { self.settle() } else { self.quotas } + size;
+        let room = most(self.least_peak).saturating_sub(taken);
+        match (self.has_all.is_some(), must_settle) {
+            (true, _) => room.max(Policy::peak_slack(taken) / 4),
+            (false, true) => Policy::peak_slack(taken) / 4,
+            (false, false) => room / 4,
         }
-        (most(self.least_peak) - self.quotas - size) / 4
     }
 
     /// Notes the quota that a heap now has.

@@ -26,6 +26,10 @@ const FEW_PLACES: usize = 64;
 pub(super) enum Search {
     /// Memory is plentiful: a few places, and no chunk moves.
     Nearby,
+    /// Memory is plentiful, but all beyond `room` must come from idle chunks.
+    Compacting {
+        room: u64,
+    },
     /// Among all the free memory but that in the stream's own heap.
     SparingOwn,
     Everywhere,
@@ -139,7 +143,11 @@ impl<'a> Miss<'a> {
             return Ok(Plan::Done(Grown::Placed(hit)));
         }
         let under_cap = state.reserved.room() as u64;
-        let room = under_cap.min(device_room) / granularity * granularity;
+        let hard_room = under_cap.min(device_room) / granularity * granularity;
+        let room = match search {
+            Search::Compacting { room } => hard_room.min(room / granularity * granularity),
+            _ => hard_room,
+        };
         let mapped = state.space(region).chunks.bytes();
         let step = if self.refusals == 0 { arena.policy.step(region, mapped, size) } else { 0 };
         let may_move = search != Search::Nearby && arena.mode == Mode::Shared;
@@ -151,6 +159,16 @@ impl<'a> Miss<'a> {
             let chosen = match windows.all.first() {
                 Some(best) if must_ask(best) => None,
                 Some(best) if best.missing <= room => Some((best, Vec::new())),
+                Some(best)
+                    if matches!(search, Search::Compacting { .. }) && best.missing <= hard_room =>
+                {
+                    let mut idle = state.idle_chunks(granularity);
+                    idle.retain(|(at, chunk)| {
+                        *at == region && overlap(chunk, &best.span).is_empty()
+                    });
+                    let enough = enough_of(idle.iter(), best.missing - room);
+                    Some((best, enough.unwrap_or(idle)))
+                }
                 _ if may_move => {
                     chunks_to_move(&windows, region, &state.idle_chunks(granularity), room)
                 }
@@ -165,7 +183,7 @@ impl<'a> Miss<'a> {
         });
         let (best, claimed) = searched.expect("a heap lasts as long as its stream and its arena");
         self.device_is_short |= device_room < under_cap
-            && best.as_ref().is_some_and(|best| !must_ask(best) && best.missing > room);
+            && best.as_ref().is_some_and(|best| !must_ask(best) && best.missing > hard_room);
         Ok(match (best, claimed) {
             (_, Some((window, claim, chunks))) => self.begin_growing(state, window, claim, &chunks),
             (None, None) => Plan::Reserve(state.space(region).addresses.bytes() as u64),
@@ -211,6 +229,7 @@ impl<'a> Miss<'a> {
         let unmapped = moving.map_or(Ok(0), |moving| {
             spare = moving.keep_for(runs.iter().flatten().map(length));
             let kept = moving.bytes().min(bytes);
+            self.moved += kept as u64;
             arena.unmap(entered, moving, kept).inspect_err(|_| bytes -= kept)
         });
         let map = |run: &Vec<Span>| arena.map(entered, &addresses, run, &grants, &mut spare);

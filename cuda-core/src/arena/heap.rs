@@ -28,6 +28,8 @@ pub(crate) struct Heap {
     pub(crate) is_asleep: bool,
     /// The arena chooses the place of a larger block, as it can see all the free memory.
     pub(crate) largest_split: u64,
+    /// Whether its ranges end at memory that it cannot have, so that their tails are no better kept than holes.
+    pub(crate) is_patchwork: bool,
     /// See [`Region::of`].
     pub(crate) largest_tiny: u64,
     /// The last block that was handed out, and its address, if none has been freed since.
@@ -49,6 +51,7 @@ impl Heap {
             is_watched: true,
             is_asleep: false,
             largest_split: u64::MAX,
+            is_patchwork: false,
             largest_tiny: 0,
             newest: None,
             recent: None,
@@ -95,7 +98,9 @@ impl Heap {
             self.merge_recent(self.timeline.finished());
         }
         let region = Region::of(size, self.largest_tiny);
-        match self.fits[region as usize].allocate(size) {
+        let fit = &mut self.fits[region as usize];
+        let is_tight = self.is_patchwork && region == Region::Coarse;
+        match if is_tight { fit.allocate_tightest(size) } else { fit.allocate(size) } {
             Some(placed) => Some((placed, region)),
             None => self.split_elsewhere(size, region),
         }
@@ -109,7 +114,7 @@ impl Heap {
 
     /// For a miss, which raises the quota as far as it needs.
     pub(super) fn place(&mut self, size: u64, region: Region, finished: Epoch) -> Option<Placed> {
-        let is_large = size > self.largest_split;
+        let is_large = size > self.largest_split || (self.is_patchwork && region == Region::Coarse);
         let fit = self.fit(region, finished);
         let gap = if is_large { fit.tightest_gap(size) } else { fit.best_gap(size) };
         let placed = fit.allocate_in(&gap?, size);

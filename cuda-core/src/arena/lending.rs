@@ -79,7 +79,7 @@ impl ArenaState {
         regions: &[Region],
         least_hole: u64,
     ) -> bool {
-        let largest_split = self.borrowers.largest_split();
+        let largest_split = self.borrowers.largest_split(heaps.timeline().id());
         let taken = heaps.with(slot, |heap| {
             heap.is_watched = true;
             heap.largest_split = largest_split;
@@ -187,6 +187,25 @@ impl ArenaState {
         self.place(slot, stream, size, &[COARSE], loan.as_slice())
     }
 
+    /// Lends a stream all the idle memory for large blocks, unless that is in more than `most` pieces.
+    pub(super) fn lend_all(&mut self, slot: HeapSlot, stream: &Stream, most: usize) -> bool {
+        let idle = &mut self.space(Region::Coarse).idle;
+        if idle.gaps(0).nth(most).is_some() {
+            return false;
+        }
+        let finished = stream.timeline().finished();
+        for gap in SmallVec::<[Gap; 8]>::from_iter(idle.gaps(0)) {
+            idle.remove(&gap, gap.span.clone());
+            let add = |heap: &mut Heap| {
+                heap.fit(Region::Coarse, finished).add(gap.span, Epoch::START, finished)
+            };
+            stream.heaps().with(slot, add);
+        }
+        stream.heaps().with(slot, |heap| heap.is_patchwork = true);
+        self.borrowers.note_use(stream.id());
+        true
+    }
+
     /// Where a block of `region` may go while memory is plentiful.
     pub(super) fn regions_for(&self, region: Region) -> &'static [Region] {
         // A heap goes by its own fine bytes, so a block that it would not place there misses every time.
@@ -248,7 +267,7 @@ impl ArenaState {
     ) -> Option<Hit> {
         let extra = self.borrowers.make_room_in_quotas(size);
         let finished = stream.timeline().finished();
-        let largest_split = self.borrowers.largest_split();
+        let largest_split = self.borrowers.largest_split(stream.id());
         let (hit, quota) = stream.place(slot, size, extra, regions, |heap| {
             heap.largest_split = largest_split;
             heap.largest_tiny = heap.owner.largest_tiny();

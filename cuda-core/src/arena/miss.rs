@@ -33,6 +33,8 @@ pub(super) struct Miss<'a> {
     pub(super) device_is_short: bool,
     /// The addresses that could not be reserved.
     pub(super) addresses_lacking: usize,
+    /// The bytes of idle chunks that it has moved.
+    pub(super) moved: u64,
     /// Reservations to give back if it fails.
     pub(super) reserved: Vec<Span>,
 }
@@ -51,6 +53,7 @@ impl<'a> Miss<'a> {
             refusals: 0,
             device_is_short: false,
             addresses_lacking: 0,
+            moved: 0,
             reserved: Vec::new(),
         }
     }
@@ -81,9 +84,11 @@ impl<'a> Miss<'a> {
             return Ok(None);
         }
         state.borrowers.are_left_alone = state.contention.is_high() && self.can_be_generous(&state);
-        state.borrowers.note_miss(self.stream.id());
+        let run = state.borrowers.note_miss(self.stream.id());
         // Where a large block goes decides the footprint, so it chooses among all the free memory.
-        if self.arena.mode == Mode::Shared && self.size > state.borrowers.largest_split() {
+        if self.arena.mode == Mode::Shared
+            && self.size > state.borrowers.largest_split(self.stream.id())
+        {
             for _ in 0..self.heaps_to_visit(&state) {
                 self.withdraw_from_next_heap(&mut state, Policy::USEFUL_HOLE);
             }
@@ -96,6 +101,10 @@ impl<'a> Miss<'a> {
                 for stream in asked {
                     state.take_finished_on(stream);
                 }
+            }
+            // A stream that keeps missing by itself has paid for moving that much.
+            if run > 1 && state.lend_all(self.arena.slot, self.stream, run.min(64) * 2) {
+                state.borrowers.note_has_all(self.stream.id());
             }
             if let Some(hit) = state.lend_tightest(self.arena.slot, self.stream, self.size) {
                 return Ok(Some(hit));
@@ -151,6 +160,9 @@ impl<'a> Miss<'a> {
                 return Ok(Some(hit));
             }
             self.make_way_for_small_blocks(entered)?;
+            if let Some(hit) = self.grow_compactly(entered)? {
+                return Ok(Some(hit));
+            }
         }
         match self.grow(entered, Search::Nearby)? {
             Grown::Placed(hit) => Ok(Some(hit)),

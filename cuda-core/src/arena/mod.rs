@@ -17,6 +17,7 @@ mod heap;
 mod heaps;
 mod lending;
 mod miss;
+mod outgrowing;
 mod parking;
 mod pass_through;
 mod policy;

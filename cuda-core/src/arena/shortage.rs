@@ -117,7 +117,9 @@ impl Miss<'_> {
                 let least_hole = least_hole.max(Policy::USEFUL_HOLE);
                 state.withdraw_all(self.arena.slot, least_hole, Some(self.stream));
             }
-            Search::Everywhere => state.withdraw_all(self.arena.slot, least_hole, None),
+            Search::Compacting { .. } | Search::Everywhere => {
+                state.withdraw_all(self.arena.slot, least_hole, None)
+            }
         }
         state.take_finished();
     }

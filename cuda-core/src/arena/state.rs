@@ -8,6 +8,7 @@ use cuda_driver::{Access, DevicePtr, PhysicalMemory, PhysicalProperties};
 use super::borrowers::Borrowers;
 use super::cap::Reserved;
 use super::contention::Contention;
+use super::outgrowing::Outgrowing;
 use super::parking::ParkedSpan;
 use super::policy::Policy;
 use super::space::Space;
@@ -71,6 +72,7 @@ pub(super) struct ArenaState {
     /// Spans that streams have given back, but may still be using.
     pub(super) parked: Parked<ParkedSpan>,
     pub(super) waiters: Waiters,
+    pub(super) outgrowing: Outgrowing,
     pub(super) contention: Contention,
     /// The stream whose parked spans a miss asked about last. The next begins after it.
     pub(super) last_asked: Option<StreamId>,
@@ -103,6 +105,7 @@ impl ArenaInner {
             spaces: Default::default(),
             parked: Parked::default(),
             waiters: Waiters::default(),
+            outgrowing: Outgrowing::default(),
             contention: Contention::default(),
             last_asked: None,
             borrowers: Borrowers::new(slot),

@@ -129,6 +129,11 @@ impl Fit {
             .map(|id| self.gap(id))
     }
 
+    #[inline(never)]
+    pub(crate) fn allocate_tightest(&mut self, size: u64) -> Option<Placed> {
+        Some(self.carve(self.tightest_gap(size)?.node, size))
+    }
+
     /// Where [`Fit::allocate`] would put `size` bytes, or else any block that is large enough.
     pub(crate) fn best_gap(&self, size: u64) -> Option<Gap> {
         self.find(size).map(|id| self.gap(id))

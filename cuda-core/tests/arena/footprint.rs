@@ -1,7 +1,8 @@
 //! Memory and address space, and giving them back.
 
 use cuda_core::{Device, GIB, KIB, MIB, MemoryResource};
-use cuda_test_utils::{Fixture, device, isolated, rig};
+use cuda_test_utils::sim::Machine;
+use cuda_test_utils::{Fixture, Rig, device, isolated, rig};
 use rstest::rstest;
 
 use crate::{assert_tag, chunks_held, streams, tagged, uncapped};
@@ -109,4 +110,33 @@ fn tiny_survivors_pin_one_granule_however_many_streams_leave_them(
     arena.trim().unwrap();
 
     assert_eq!(arena.stats().reserved, 2 * MIB);
+}
+
+/// Each step makes a larger temporary, and a small buffer that outlives it.
+#[rstest]
+fn a_growing_temporary_among_survivors_reserves_little_more_than_its_peak(
+    #[values((2 * MIB, 7 * MIB), (5 * MIB / 4, 3 * MIB))] sizes: (usize, usize),
+    #[values(false, true)] replaces_the_last: bool,
+) {
+    let (survivor, step) = sizes;
+    let rig = Rig::simulated(Machine::new());
+    let ([stream], arena) = (streams(&rig.device()), uncapped(&rig.device()));
+    let run = || {
+        let calls = rig.calls().count();
+        let mut survivors = Vec::new();
+        let mut _last = None;
+        for count in 1..=1600 * MIB / step {
+            let temporary = arena.alloc::<u8>(&stream, count * step).unwrap();
+            survivors.push(arena.alloc::<u8>(&stream, survivor).unwrap());
+            _last = replaces_the_last.then_some(temporary);
+        }
+        rig.calls().count() - calls
+    };
+
+    run();
+    let first = arena.stats();
+    assert!(first.peak_reserved <= first.peak_live / 100 * 107, "{first:?}");
+
+    assert!((0..20).any(|_| run() == 0), "a run that repeats keeps moving chunks");
+    assert!(arena.stats().peak_reserved <= first.peak_live / 2 * 3, "{arena:?}");
 }

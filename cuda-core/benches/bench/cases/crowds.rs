@@ -91,7 +91,7 @@ fn varied<R: MemoryResource>(
 
 /// Each thread keeps its share of the cap 95% full of blocks of a few MiB, and one request in 16 is ten times
 /// as large. No work is queued. Gives the time of each request, granted or not.
-fn at_cap(bench: &Bench, resource: &(impl MemoryResource + Sync), cap: usize) -> Result<Vec<f64>> {
+fn at_cap(bench: &Bench, resource: &impl MemoryResource, cap: usize) -> Result<Vec<f64>> {
     const THREADS: usize = 8;
     let share = cap / THREADS / 100 * 95;
     let length = Duration::from_millis(bench.scaled(1000, 20));

@@ -31,15 +31,15 @@ pub use context::AddressSpace;
 pub use cuda_driver::{
     self as driver, Access, Advice, ClusterScheduling, ComputeCapability, CopyHints,
     DeviceAttribute, DeviceId, DevicePtr, Dim3, Driver, FunctionAttribute as KernelAttribute,
-    HandleTypes, Interleave, L2Promotion, Limit, Location, ManagedAdvice, MemoryInfo, NumaNode,
-    Occupancy, ReusePolicy, StreamPriority, Swizzle, Uuid, Version,
+    HandleTypes, Interleave, L2Promotion, Limit, Location, ManagedAdvice, MemoryInfo, NodeKind,
+    NumaNode, Occupancy, ReusePolicy, StreamPriority, Swizzle, Uuid, Version,
 };
 #[cfg(feature = "safetensors")]
 pub use ext::safetensors;
 #[cfg(target_os = "linux")]
 pub use ext::share;
 pub use ext::{interop, record};
-pub use graph::{Graph, GraphBuilder, LaunchNode};
+pub use graph::{ChangeableNode, CopyNode, FillNode, Graph, GraphBuilder, LaunchNode, NodeInfo};
 pub use memory::{Allocation, Buffer, Deallocate, Frozen, MemoryResource, View, ViewMut};
 pub use ops::{
     ArgumentList, CompileError, Compiled, Compiler, CopyThreads, Flag, Grid, Indirect, Kernel,

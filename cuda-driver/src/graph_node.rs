@@ -1,20 +1,19 @@
-//! Adding nodes to a graph, and changing them once it is instantiated.
+//! Adding nodes to a graph.
 
-use std::ffi::c_void;
 use std::ptr::{null, null_mut};
 
 use cuda_sys::{
-    CUDA_CONDITIONAL_NODE_PARAMS, CUDA_KERNEL_NODE_PARAMS, CUgraph, CUgraphConditionalNodeType,
-    CUgraphNode, CUgraphNodeParams, CUgraphNodeType, CUstreamCaptureStatus,
+    CUDA_CONDITIONAL_NODE_PARAMS, CUgraph, CUgraphConditionalNodeType, CUgraphNode,
+    CUgraphNodeParams, CUgraphNodeType, CUstreamCaptureStatus,
     CUstreamUpdateCaptureDependencies_flags,
 };
 
-use crate::{Function, Graph, GraphExec, LaunchConfig, Result, Stream, Version};
+use crate::{Graph, Result, Stream, Version};
 
 /// A node's name, valid for as long as its graph.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[repr(transparent)]
-pub struct GraphNode(CUgraphNode);
+pub struct GraphNode(pub(crate) CUgraphNode);
 
 // SAFETY: it is only a name. The calls that take one need its graph borrowed mutably.
 unsafe impl Send for GraphNode {}
@@ -178,55 +177,6 @@ impl Graph {
             let bodies: *const CUgraph = params.__bindgen_anon_1.conditional.phGraph_out;
             let body = |index| Graph::borrow_raw(context, *bodies.add(index));
             Ok((GraphNode(node), (0..size as usize).map(body).collect()))
-        }
-    }
-}
-
-impl GraphExec {
-    /// Changes a kernel node's function, extents, shared memory and arguments, for later launches.
-    ///
-    /// # Safety
-    /// The node is of the graph that this was instantiated from, which still exists. The rest is as
-    /// for [`Stream::launch`], at each launch of the graph.
-    pub unsafe fn set_kernel(
-        &mut self,
-        node: GraphNode,
-        function: &Function,
-        config: &LaunchConfig,
-        arguments: &mut [*mut c_void],
-    ) -> Result<()> {
-        let params = CUDA_KERNEL_NODE_PARAMS {
-            func: function.as_raw(),
-            gridDimX: config.grid.x,
-            gridDimY: config.grid.y,
-            gridDimZ: config.grid.z,
-            blockDimX: config.block.x,
-            blockDimY: config.block.y,
-            blockDimZ: config.block.z,
-            sharedMemBytes: config.shared_memory,
-            kernelParams: arguments.as_mut_ptr(),
-            ..Default::default()
-        };
-        // SAFETY: the driver copies the arguments, and the caller vouches for the rest.
-        unsafe {
-            call_in!(
-                self.context(),
-                cuGraphExecKernelNodeSetParams_v2(self.as_raw(), node.0, &params)
-            )
-        }
-    }
-
-    /// Makes later launches run a kernel, copy or fill node, or pass over it.
-    ///
-    /// # Safety
-    /// The node is of the graph that this was instantiated from, which still exists.
-    pub unsafe fn set_enabled(&mut self, node: GraphNode, is_enabled: bool) -> Result<()> {
-        // SAFETY: the caller vouches for the node.
-        unsafe {
-            call_in!(
-                self.context(),
-                cuGraphNodeSetEnabled(self.as_raw(), node.0, is_enabled.into())
-            )
         }
     }
 }

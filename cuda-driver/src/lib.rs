@@ -18,9 +18,12 @@ mod driver;
 mod drop_hook;
 mod error;
 mod event;
+mod fill_word;
 mod fork;
 mod graph;
 mod graph_node;
+mod graph_params;
+mod graph_query;
 mod green;
 mod host_memory;
 #[cfg(target_os = "linux")]
@@ -58,8 +61,11 @@ pub use driver::Driver;
 pub use drop_hook::PostponedErrors;
 pub use error::{Error, ErrorCode, ErrorKind, Rejected, Result};
 pub use event::{Event, EventFlags};
+pub use fill_word::FillWord;
 pub use graph::{CaptureMode, CaptureStatus, Graph, GraphExec, GraphMemoryCounter};
 pub use graph_node::{Condition, Conditional, GraphNode};
+pub use graph_params::NodeParams;
+pub use graph_query::NodeKind;
 pub use green::{GreenContext, SmGroup};
 pub use host_memory::HostMemory;
 #[cfg(target_os = "linux")]

@@ -173,6 +173,11 @@ impl Queue {
         self.stream.green.as_ref()
     }
 
+    /// Whether it belongs to an open capture of ours.
+    pub(crate) fn is_recording(&self) -> bool {
+        self.stream.is_recording()
+    }
+
     /// Neither adopted nor made for a capture.
     pub(crate) fn is_owned(&self) -> bool {
         matches!(self.stream.role, Role::Owned)

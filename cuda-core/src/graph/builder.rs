@@ -1,5 +1,6 @@
 //! The options of a capture.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use cuda_driver::DeviceAttribute;
@@ -10,6 +11,7 @@ use super::{Executable, Graph};
 use crate::arena::{ArenaHandle, GraphPool};
 use crate::base::{Error, Result};
 use crate::context::{DeferredDrop, Label};
+use crate::memory::NodeNumber;
 use crate::runtime::{Device, Partition, Stream};
 
 /// Options for a capture. See [`Graph::builder`].
@@ -92,13 +94,14 @@ impl GraphBuilder {
         self,
         record: impl FnOnce(&Stream) -> Result<R, E>,
     ) -> Result<(Graph, R), E> {
-        let (mut recorded, value) = self.record(record)?;
+        let (mut recorded, value) = self.record(VecDeque::new(), record)?;
         let offers = std::mem::take(&mut recorded.offers);
         Ok((Graph { offers, executable: Executable::new(recorded)?, options: self }, value))
     }
 
     pub(super) fn record<R, E: From<Error>>(
         &self,
+        numbers_to_reuse: VecDeque<NodeNumber>,
         record: impl FnOnce(&Stream) -> Result<R, E>,
     ) -> Result<(DeferredDrop<Recorded>, R), E> {
         let temporaries = self.temporaries()?;
@@ -107,7 +110,7 @@ impl GraphBuilder {
             Some(partition) if *partition.device() == self.device => partition.new_stream(),
             Some(_) => Err(Error::invalid("the partition is of another device")),
         };
-        session::record(outside?, temporaries, self.label.clone(), record)
+        session::record(outside?, temporaries, self.label.clone(), numbers_to_reuse, record)
     }
 
     fn temporaries(&self) -> Result<Temporaries> {

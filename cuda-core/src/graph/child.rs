@@ -16,11 +16,12 @@ impl Stream {
     ///
     /// The new graph holds and orders all that the child does, so the child may be dropped, or
     /// replayed by itself. The two share the child's temporaries, so their replays never overlap.
+    /// The copy has the changes made to the child's nodes so far, and no later ones.
     ///
     /// # Errors
     /// [`ErrorKind::Capture`] outside a capture. [`ErrorKind::InvalidArgument`] if the child is of
     /// another device, was not made for this capture's partition, has conditional nodes or the
-    /// driver's graph memory, has had a launch changed, or uses this capture's
+    /// driver's graph memory, has a node that is disabled, or uses this capture's
     /// [`GraphPool`](crate::GraphPool). [`ErrorKind::Asleep`] if some of its memory is asleep.
     pub fn embed(&self, child: &mut Graph) -> Result<()> {
         let capture = self.capture_for("an embedded graph")?;
@@ -38,6 +39,7 @@ impl Stream {
         }
         let child = &mut *child.executable;
         check_embeddable(child, capture)?;
+        child.recorded.catch_up(&entered)?;
         if !std::mem::replace(&mut child.is_embedded, true) {
             Token::add_to(&mut child.recorded.resources.get().replays, capture.outside());
         }
@@ -71,10 +73,11 @@ fn check_embeddable(child: &mut Executable, parent: &Capture) -> Result<()> {
     let shares_pool =
         matches!(source, Some(Temporaries::Pool(pool)) if pool.token().is_among(holdings));
     let shape = &child.recorded.shape;
+    let has_disabled = shape.changeables.values().any(|node| !node.is_enabled);
     let obstacles = [
-        (shape.has_conditionals, "it has conditional nodes"),
+        (shape.has_conditionals, "it has conditional nodes, which the driver cannot copy"),
         (shape.has_driver_memory, "it uses the driver's graph memory"),
-        (child.is_changed, "one of its launches has been changed"),
+        (has_disabled, "one of its nodes is disabled, which the driver cannot copy; enable that"),
         (shares_pool, "its temporaries would overwrite this capture's, which are in the same pool"),
     ];
     if let Some((_, reason)) = obstacles.into_iter().find(|&(applies, _)| applies) {

@@ -6,9 +6,9 @@ use cuda_driver::{Conditional, DevicePtr, GraphNode};
 
 use super::capture::Capture;
 use super::capture::session::{Body, record_body};
-use super::exec::begin_capture;
+use super::changeable::Changeables;
 use super::steering::Steering;
-use crate::base::{Error, ErrorKind, Result};
+use crate::base::{Error, Result};
 use crate::context::IfAsleep;
 use crate::memory::{Buffer, Captured, Holdings, OpenBody, Runs, Use, View, ViewMut};
 use crate::ops::{Engine, Route};
@@ -20,7 +20,7 @@ const MOST_ARMS: u32 = 1024;
 /// A piece of a body. A captured graph can be added to one only if it has no conditional node, so a
 /// body is cut at each of those.
 pub(super) enum Step {
-    Work(cuda_driver::Graph),
+    Work(cuda_driver::Graph, Changeables),
     Conditional(ConditionalNode),
 }
 
@@ -91,8 +91,8 @@ impl Stream {
     /// ```
     ///
     /// # Errors
-    /// [`ErrorKind::Capture`] outside a capture, or in a body that has forked.
-    /// [`ErrorKind::DriverTooOld`] before CUDA 12.3.
+    /// [`ErrorKind::Capture`](crate::ErrorKind::Capture) outside a capture.
+    /// [`ErrorKind::DriverTooOld`](crate::ErrorKind::DriverTooOld) before CUDA 12.3.
     pub fn when<'a>(
         &self,
         flag: impl Into<View<'a, u32>>,
@@ -171,7 +171,6 @@ impl<'s> Recording<'s> {
                 word.len()
             )));
         }
-        check_unforked(capture)?;
         let open = Captured::open_body(capture, stream)?;
         let steering = Steering::new(stream)?;
         Ok(Self { stream, capture, kind, steering, bodies: Vec::new(), open })
@@ -191,42 +190,26 @@ impl<'s> Recording<'s> {
         let entered = &stream.gpu().enter()?;
         let _editing = capture.edit()?;
         let captured = &capture.used;
-        check_unforked(capture)?;
         let holdings = bodies.iter().map(|body| &body.uses.holdings);
         let _mappings = Holdings::hold_mappings(entered, holdings, IfAsleep::Refuse)?;
         let counter = turns.as_ref().and_then(|(counter, _)| counter.access());
         drop(stream.submit(word.access().into_iter().chain(counter))?);
         let runs = if kind == Conditional::IfElse { Runs::AlwaysOne } else { Runs::MaybeNone };
-        captured.add_bodies(stream, bodies.iter_mut().map(|body| &mut body.uses), runs)?;
+        captured.add_bodies(
+            stream,
+            bodies.iter_mut().map(|body| &mut body.uses).collect(),
+            runs,
+        )?;
 
         let turns = turns.map(|(counter, most)| (counter.start(), most));
         let bodies = bodies.iter_mut().map(|body| std::mem::take(&mut body.steps)).collect();
         let node = ConditionalNode { kind, word: word.start(), turns, bodies };
         capture.nodes.lock().has_conditionals = true;
         let added = if capture.is_body() {
-            cut(stream, capture, node)
+            capture.cut(node)
         } else {
             steering.attach(entered, capture, node)
         };
         added.inspect_err(|_| captured.spoil("a conditional node could not be added to the graph"))
     }
-}
-
-/// A branch would stop recording when its body is cut.
-fn check_unforked(capture: &Capture) -> Result<()> {
-    if capture.is_body() && capture.has_forked() {
-        let refusal = "a body that has forked cannot go on to hold a conditional node";
-        return Err(Error::of(ErrorKind::Capture, refusal));
-    }
-    Ok(())
-}
-
-/// Ends the driver's capture of a body, puts `node` after it, and begins another.
-fn cut(root: &Stream, body: &Capture, node: ConditionalNode) -> Result<()> {
-    let restarted = body.events.end_capture(root.queue().raw()).and_then(|work| {
-        body.nodes.lock().steps.extend([Step::Work(work), Step::Conditional(node)]);
-        begin_capture(root)
-    });
-    // Work that the stream was given now would really run.
-    restarted.inspect_err(|_| drop(body.seal()))
 }

@@ -11,6 +11,7 @@ impl Graph {
     pub fn to_dot(&mut self) -> Result<String> {
         let file = tempfile::NamedTempFile::with_suffix(".dot")?.into_temp_path();
         let path = CString::new(file.as_os_str().as_encoded_bytes()).map_err(io::Error::from)?;
+        self.executable.recorded.catch_up(&self.options.device.gpu().enter()?)?;
         self.executable.recorded.graph().write_dot(&path)?;
         Ok(String::from_utf8_lossy(&fs::read(&file)?).into_owned())
     }

@@ -1,11 +1,16 @@
 //! The driver's calls that make a graph and run it.
 #![allow(unsafe_code)]
 
+use std::fmt;
+
 use cuda_driver::{CaptureMode, GraphExec, GraphNode};
 
 use super::resources::{Recorded, Resources};
+use super::update::FirstCapture;
 use crate::base::{Error, ErrorKind, Result};
-use crate::context::{DeferredCalls, DeferredDrop, Entered, IfAsleep, Need, Teardown, Ticket};
+use crate::context::{
+    DeferredCalls, DeferredDrop, Entered, IfAsleep, Need, Queue, Teardown, Ticket,
+};
 use crate::memory::Holdings;
 use crate::ops::FlagUse;
 use crate::runtime::Stream;
@@ -13,12 +18,12 @@ use crate::runtime::Stream;
 pub(super) const GRAPH: Need = Need::unknown("a graph");
 
 /// Begins to record a capture's first stream.
-pub(super) fn begin_capture(root: &Stream) -> Result<()> {
-    assert!(root.capture().is_some(), "only a capture's own stream is recorded");
+pub(super) fn begin_capture(root: &Queue) -> Result<()> {
+    assert!(root.is_recording(), "only a capture's own stream is recorded");
     // Relaxed mode lets other threads, and this one, allocate and query meanwhile.
     // SAFETY: everything that is handed such a stream knows that it records, and gives the graph
     // what its work names.
-    Ok(unsafe { root.queue().raw().begin_capture(CaptureMode::Relaxed) }?)
+    Ok(unsafe { root.raw().begin_capture(CaptureMode::Relaxed) }?)
 }
 
 /// The graph that a capture's stream is recording, and the nodes that its next work follows.
@@ -32,14 +37,19 @@ pub(super) unsafe fn frontier(stream: &Stream) -> Result<(cuda_driver::Graph, Ve
 }
 
 /// A graph that is ready to launch, with all that it uses.
-#[derive(Debug)]
 pub(super) struct Executable {
     pub(super) exec: GraphExec,
     pub(super) recorded: DeferredDrop<Recorded>,
-    /// Whether `exec` has been changed, and the recorded graph has not.
-    pub(super) is_changed: bool,
+    /// Set by the first update, if anything of that capture is still needed.
+    pub(super) first: Option<FirstCapture>,
     /// Whether its holdings have a token for its temporaries.
     pub(super) is_embedded: bool,
+}
+
+impl fmt::Debug for Executable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.exec.fmt(f)
+    }
 }
 
 impl Teardown for Executable {
@@ -67,7 +77,7 @@ impl Executable {
         let mappings = Holdings::hold_mappings(&gpu.enter()?, [holdings], IfAsleep::KeepAsleep)?;
         let exec =
             mappings.explain(gpu.with_recovery(GRAPH, |_| recorded.graph().instantiate()))?;
-        Ok(gpu.deferred_drop(Self { exec, recorded, is_changed: false, is_embedded: false }))
+        Ok(gpu.deferred_drop(Self { exec, recorded, first: None, is_embedded: false }))
     }
 
     /// Whether a replay may be held by a flag that has yet to be given its value.
@@ -124,28 +134,5 @@ impl Executable {
             }
             Ok(())
         })
-    }
-
-    pub(super) fn update(&mut self, mut recorded: DeferredDrop<Recorded>) -> Result<()> {
-        let shapes = [&self.recorded.shape, &recorded.shape];
-        if shapes.iter().any(|shape| shape.has_conditionals || !shape.launches.is_empty()) {
-            return Err(Error::of(
-                ErrorKind::NotSupported,
-                "a graph with conditional nodes or launch nodes cannot be updated as a whole; use \
-                 `set_launch`, or capture a new graph",
-            ));
-        }
-        self.recorded.resources.wait()?;
-        let entered = self.recorded.gpu().enter()?;
-        let both =
-            [&mut self.recorded, &mut recorded].map(|it| it.resources.get().replays.holdings());
-        let mappings = Holdings::hold_mappings(&entered, both, IfAsleep::KeepAsleep)?;
-        mappings.explain(
-            self.recorded.gpu().with_recovery(GRAPH, |_| self.exec.update(recorded.graph())),
-        )?;
-        drop(mappings);
-        self.recorded = recorded;
-        self.is_embedded = false;
-        Ok(())
     }
 }

@@ -1,31 +1,26 @@
 //! Launches that can be changed once their graph is made.
 #![allow(unsafe_code)]
 
-use std::sync::Arc;
-
-use cuda_driver::{GraphExec, GraphNode};
-
 use super::Graph;
-use super::exec::{Executable, GRAPH, frontier};
-use crate::base::{Error, ErrorKind, Result};
-use crate::memory::{Captured, NodeNumber};
-use crate::ops::{Grid, Kernel, KernelArguments};
+use super::changeable::{ChangeableNode, NodeWork};
+use crate::base::{Error, Result};
+use crate::memory::NodeNumber;
+use crate::ops::{Grid, Kernel, KernelArgument, KernelArguments, StoredLaunch};
 use crate::runtime::Stream;
 
 /// One launch of a graph, from [`Stream::launch_node`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct LaunchNode(NodeNumber);
 
-fn check_runs(grid: &Grid) -> Result<()> {
-    if grid.is_empty() {
-        return Err(Error::invalid("a launch node needs a thread; use `set_enabled` to run none"));
+impl From<LaunchNode> for ChangeableNode {
+    fn from(node: LaunchNode) -> Self {
+        Self(node.0)
     }
-    Ok(())
 }
 
 impl Stream {
-    /// Like [`Stream::launch`] in a capture, for a launch that [`Graph::set_launch`] and
-    /// [`Graph::set_enabled`] can change later.
+    /// Like [`Stream::launch`] in a capture, for a launch that [`Graph::set_launch`],
+    /// [`Graph::set_argument`], [`Graph::set_grid`] and [`Graph::set_enabled`] can change later.
     ///
     /// ```
     /// use cuda_core::{Graph, Grid};
@@ -43,8 +38,7 @@ impl Stream {
     /// ```
     ///
     /// # Errors
-    /// As [`Stream::launch`], and [`ErrorKind::Capture`] outside a capture or in a conditional
-    /// node's body.
+    /// As [`Stream::launch`], and [`ErrorKind::Capture`](crate::ErrorKind::Capture) outside a capture.
     ///
     /// # Safety
     /// As [`Stream::launch`]. The graph's other kernels are sound whether or not this one runs.
@@ -54,33 +48,12 @@ impl Stream {
         grid: Grid,
         arguments: impl KernelArguments,
     ) -> Result<LaunchNode> {
-        let capture = self.capture_for("a launch node")?;
-        if capture.is_body() {
-            let refusal = "a launch in the body of a conditional node cannot be changed later";
-            return Err(Error::of(ErrorKind::Capture, refusal));
-        }
-        check_runs(&grid)?;
-        let _editing = capture.edit()?;
-        let number = NodeNumber::next();
-        self.prepare_launch(kernel, &grid, arguments, |config, slots, pointers| {
-            let (_, last) = Captured::add_node(capture, self, number, slots, || {
-                let submission = self.submit(slots.iter().flatten().copied())?;
-                capture.keep(kernel.module().loaded());
-                // SAFETY: the launch has been checked and declared, the caller vouches for the kernel,
-                // and the capture is being edited.
-                unsafe {
-                    submission.raw().launch(kernel.function(), config, pointers)?;
-                    frontier(self)
-                }
-            })?;
-            let &[node] = &last[..] else {
-                let problem = "the driver made no single node of the launch";
-                return Err(Error::of(ErrorKind::Capture, problem));
-            };
-            capture.nodes.lock().launches.insert(number, (node, grid));
-            Ok(())
-        })?;
-        Ok(LaunchNode(number))
+        self.capture_for("a launch node")?;
+        self.prepare_launch(kernel, grid, arguments, |launch, slots| {
+            // SAFETY: the launch has been checked, and the caller vouches for the kernel.
+            let node = unsafe { self.record_node(NodeWork::Launch(launch), slots)? };
+            Ok(LaunchNode(node.0))
+        })
     }
 }
 
@@ -91,7 +64,7 @@ impl Graph {
     /// so far have finished. It keeps every module that it has had. On failure nothing changes.
     ///
     /// # Errors
-    /// As [`Stream::launch`], and [`ErrorKind::InvalidArgument`] if:
+    /// As [`Stream::launch`], and [`ErrorKind::InvalidArgument`](crate::ErrorKind::InvalidArgument) if:
     /// - the grid differs in more than its extents and shared memory;
     /// - a buffer that is new to the launch is a temporary of the graph, or conflicts with a use on
     ///   another branch. A change cannot add an edge.
@@ -105,49 +78,79 @@ impl Graph {
         grid: Grid,
         arguments: impl KernelArguments,
     ) -> Result<()> {
-        let Executable { exec, recorded, is_changed, .. } = &mut *self.executable;
-        let (stream, raw, old_grid) = find(&recorded.shape, node)?;
-        check_runs(&grid)?;
-        if !grid.is_scheduled_like(&old_grid) {
+        let (_, stream) = self.launch_in(node, Some(&grid))?;
+        stream.prepare_launch(kernel, grid, arguments, |launch, slots| {
+            // SAFETY: the launch has been checked, and the caller vouches for the kernel.
+            unsafe { self.executable.change(&stream, node.0, NodeWork::Launch(launch), .., slots) }
+        })
+    }
+
+    /// Like [`Graph::set_launch`], for the one argument at `index` among those that the launch was
+    /// given, counted from 0. The others stay, so they may be temporaries.
+    ///
+    /// ```
+    /// use cuda_core::{Graph, Grid};
+    /// # let stream = cuda_test_utils::stream();
+    /// # let saxpy = cuda_test_utils::kernels::Kernels::load(&cuda_test_utils::rig())?.saxpy;
+    /// let mut y = stream.zeros::<f32>(1)?;
+    /// let (mut graph, node) = Graph::builder(stream.device()).capture_with(|it| {
+    ///     let x = it.upload(&[3.0f32])?;
+    ///     // SAFETY: here and below, the kernel reads one float of `x`, and writes one of `y`.
+    ///     unsafe { it.launch_node(&saxpy, Grid::for_len(1), (2.0f32, &x, &mut y, 1u32)) }
+    /// })?;
+    /// unsafe { graph.set_argument(node, 0, 5.0f32)? };
+    /// graph.replay(&stream)?;
+    /// assert_eq!(stream.download(&y)?, [15.0]);
+    /// # Ok::<(), cuda_core::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As [`Graph::set_launch`], or there is no such argument, or it has another size.
+    ///
+    /// # Safety
+    /// As [`Stream::launch_node`], for the launch as it then is.
+    pub unsafe fn set_argument(
+        &mut self,
+        node: LaunchNode,
+        index: usize,
+        argument: impl KernelArgument,
+    ) -> Result<()> {
+        let (old, stream) = self.launch_in(node, None)?;
+        let arguments = old.arguments_with(index, argument)?;
+        stream.prepare_launch(&old.kernel, old.grid, arguments, |launch, slots| {
+            let work = NodeWork::Launch(launch);
+            let slot = index..index + 1;
+            // SAFETY: the launch has been checked, and the caller vouches for the kernel.
+            unsafe { self.executable.change(&stream, node.0, work, slot.clone(), &slots[slot]) }
+        })
+    }
+
+    /// Like [`Graph::set_launch`], for the grid alone.
+    ///
+    /// # Safety
+    /// As [`Stream::launch_node`], for the launch as it then is.
+    pub unsafe fn set_grid(&mut self, node: LaunchNode, grid: Grid) -> Result<()> {
+        let (old, stream) = self.launch_in(node, Some(&grid))?;
+        stream.prepare_launch(&old.kernel, grid, old.arguments(), |launch, _| {
+            // SAFETY: the launch has been checked, and the caller vouches for the kernel.
+            unsafe { self.executable.change(&stream, node.0, NodeWork::Launch(launch), 0..0, &[]) }
+        })
+    }
+
+    /// Fails if the launch cannot be given `new_grid`.
+    fn launch_in(
+        &self,
+        node: LaunchNode,
+        new_grid: Option<&Grid>,
+    ) -> Result<(StoredLaunch, Stream)> {
+        let (NodeWork::Launch(launch), stream) = self.executable.find(node.0)? else {
+            unreachable!("a node keeps its kind")
+        };
+        if new_grid.is_some_and(|grid| !grid.is_scheduled_like(&launch.grid)) {
             return Err(Error::invalid(
                 "a launch node's grid can change only in its extents and its shared memory",
             ));
         }
-        let entered = stream.gpu().enter()?;
-        stream.prepare_launch(kernel, &grid, arguments, |config, slots, pointers| {
-            let resources = recorded.resources.get();
-            // SAFETY: the graph keeps its partition and the node's source, and is about to hold the
-            // buffers and the module. The caller vouches for the kernel.
-            resources.replays.change_node(node.0, .., slots, || unsafe {
-                let context = stream.gpu().context_of(&entered, stream.queue().green())?;
-                let mut exec = GraphExec::borrow_raw(&context, exec.as_raw());
-                let mut change =
-                    || Ok(exec.set_kernel(raw, kernel.function(), config, pointers)?);
-                change().or_else(|error| stream.gpu().recover(error, GRAPH, &mut change))
-            })?;
-            let module = kernel.module().loaded();
-            resources.kept.entry(Arc::as_ptr(module).addr()).or_insert_with(|| module.clone());
-            *is_changed = true;
-            Ok(())
-        })
+        Ok((launch.clone(), stream.clone()))
     }
-
-    /// Makes later replays run one launch, or pass over it. They are ordered as if it ran.
-    pub fn set_enabled(&mut self, node: LaunchNode, is_enabled: bool) -> Result<()> {
-        let Executable { exec, recorded, is_changed, .. } = &mut *self.executable;
-        let (_, raw, _) = find(&recorded.shape, node)?;
-        // SAFETY: a graph with launch nodes keeps the source that it was instantiated from.
-        unsafe { exec.set_enabled(raw, is_enabled)? };
-        recorded.resources.get().replays.set_enabled(node.0, is_enabled);
-        *is_changed = true;
-        Ok(())
-    }
-}
-
-fn find(shape: &super::resources::Shape, node: LaunchNode) -> Result<(Stream, GraphNode, Grid)> {
-    let found = shape.outside.clone().zip(shape.launches.get(&node.0));
-    let (stream, &(raw, grid)) =
-        found.ok_or_else(|| Error::invalid("the launch node is another graph's"))?;
-    stream.driver().check_process()?;
-    Ok((stream, raw, grid))
 }

@@ -2,19 +2,26 @@
 
 mod builder;
 pub(crate) mod capture;
+mod changeable;
 mod child;
 mod conditional;
 mod dot;
 mod exec;
 mod host_work;
 mod launch_node;
+mod listing;
 mod memory;
 mod resources;
 mod steering;
+mod transfer_nodes;
+mod update;
 
 pub use builder::GraphBuilder;
+pub use changeable::ChangeableNode;
 use exec::Executable;
 pub use launch_node::LaunchNode;
+pub use listing::NodeInfo;
+pub use transfer_nodes::{CopyNode, FillNode};
 
 use crate::base::{Error, ErrorKind, Result, close};
 use crate::context::DeferredDrop;
@@ -91,21 +98,6 @@ impl Graph {
     pub fn replay(&mut self, stream: &Stream) -> Result<()> {
         self.check_stream(stream)?;
         self.executable.launch(stream)
-    }
-
-    /// Takes its work from a new capture of the same shape, which costs less than a new graph.
-    ///
-    /// It waits for the last replay, then lets go of the old buffers. On failure the graph is
-    /// unchanged.
-    ///
-    /// # Errors
-    /// [`ErrorKind::NotSupported`] if either graph has a conditional node or a [`LaunchNode`].
-    pub fn update(&mut self, record: impl FnOnce(&Stream) -> Result<()>) -> Result<()> {
-        let (mut recorded, ()) = self.options.record(record)?;
-        let offers = std::mem::take(&mut recorded.offers);
-        self.executable.update(recorded)?;
-        self.offers = offers;
-        Ok(())
     }
 
     /// The raw executable graph, valid while `self` is. Buffers know nothing of launches through it.

@@ -3,15 +3,13 @@
 use std::fmt;
 use std::sync::Arc;
 
-use cuda_driver::GraphNode;
-use rustc_hash::FxHashMap;
-
 use super::capture::Kept;
+use super::changeable::Changeables;
 use super::host_work::HostNode;
 use crate::base::Result;
 use crate::context::{DeviceState, Entered, Teardown, Ticket, first_pending};
-use crate::memory::{NodeNumber, Replays};
-use crate::ops::{FlagUse, Grid, Offer};
+use crate::memory::Replays;
+use crate::ops::{FlagUse, Offer};
 use crate::runtime::{Device, Stream};
 
 /// What a graph's replays need alive.
@@ -25,8 +23,7 @@ pub(super) struct Resources {
 /// What decides how a graph may be changed or embedded.
 #[derive(Default)]
 pub(super) struct Shape {
-    /// The launches that can be changed, by number.
-    pub(super) launches: FxHashMap<NodeNumber, (GraphNode, Grid)>,
+    pub(super) changeables: Changeables,
     /// If there are any, a stream in the graph's partition to check changes against.
     pub(super) outside: Option<Stream>,
     pub(super) has_conditionals: bool,
@@ -37,7 +34,8 @@ pub(super) struct Shape {
 
 /// The driver's graph and its resources.
 pub(super) struct Recorded {
-    graph: cuda_driver::Graph,
+    /// An update may take it, just before the rest is dropped.
+    graph: Option<cuda_driver::Graph>,
     /// Taken by the `Graph`.
     pub(super) offers: Vec<Offer>,
     pub(super) resources: InUse,
@@ -60,7 +58,7 @@ impl Recorded {
         offers: Vec<Offer>,
     ) -> Self {
         Self {
-            graph,
+            graph: Some(graph),
             offers,
             resources: InUse { resources: Some(resources), device: device.clone() },
             shape,
@@ -72,7 +70,11 @@ impl Recorded {
     }
 
     pub(super) fn graph(&mut self) -> &mut cuda_driver::Graph {
-        &mut self.graph
+        self.graph.as_mut().expect("the graph is taken last")
+    }
+
+    pub(super) fn take_graph(&mut self) -> cuda_driver::Graph {
+        self.graph.take().expect("the graph is taken once")
     }
 }
 

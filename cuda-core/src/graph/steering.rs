@@ -10,6 +10,7 @@ use cuda_driver::{
 };
 
 use super::capture::Capture;
+use super::changeable::{BodyPiece, Changeables};
 use super::conditional::{ConditionalNode, Step};
 use super::exec::frontier;
 use crate::base::Result;
@@ -101,12 +102,24 @@ impl<'s> Steering<'s> {
             // The driver refuses an edge that is given twice.
             after.retain(|node| !last.contains(node));
             after.extend(last);
-            let node = self.add(&mut graph, &after, node)?;
-            capture.nodes.lock().conditional_order.add(node, has_loop);
+            let mut pieces = Vec::new();
+            let node = self.add(&mut graph, &after, node, &mut pieces)?;
+            let mut nodes = capture.nodes.lock();
+            nodes.conditional_order.add(node, has_loop);
+            for (number, (child, mut changeables)) in pieces.into_iter().enumerate() {
+                for changeable in changeables.values_mut() {
+                    changeable.piece = Some(BodyPiece { conditional: node, number, child });
+                }
+                nodes.changeables.extend(changeables);
+            }
+            drop(nodes);
             Ok(self.stream.queue().raw().continue_capture_after(node)?)
         }
     }
 
+    /// `pieces` gets each child node that a piece of a body becomes, with the nodes that can be changed
+    /// in that.
+    ///
     /// # Safety
     /// The nodes of `after` are the graph's, which holds all that `node` uses.
     unsafe fn add(
@@ -114,6 +127,7 @@ impl<'s> Steering<'s> {
         graph: &mut Graph,
         after: &[GraphNode],
         mut node: ConditionalNode,
+        pieces: &mut Vec<(GraphNode, Changeables)>,
     ) -> Result<GraphNode> {
         let condition = graph.new_condition()?;
         // SAFETY: each node is given to the graph that made it, and each body ends with this call.
@@ -124,12 +138,16 @@ impl<'s> Steering<'s> {
                 let mut last = None;
                 for step in steps {
                     last = match step {
-                        Step::Work(mut work) => match work.node_count()? {
+                        Step::Work(mut work, changeables) => match work.node_count()? {
                             0 => last,
-                            _ => Some(body.add_child(last.as_slice(), &mut work)?),
+                            _ => {
+                                let child = body.add_child(last.as_slice(), &mut work)?;
+                                pieces.push((child, find_copies(&mut body, child, changeables)?));
+                                Some(child)
+                            }
                         },
                         Step::Conditional(inner) => {
-                            Some(self.add(&mut body, last.as_slice(), inner)?)
+                            Some(self.add(&mut body, last.as_slice(), inner, pieces)?)
                         }
                     };
                 }
@@ -171,4 +189,20 @@ impl<'s> Steering<'s> {
             Ok(graph.add_child(after, &mut launched.and(captured)?)?)
         }
     }
+}
+
+/// Points `changeables` at their copies in `child`.
+///
+/// # Safety
+/// `child` is a node of `body`, and a copy of the graph that they are in.
+unsafe fn find_copies(
+    body: &mut Graph,
+    child: GraphNode,
+    mut changeables: Changeables,
+) -> Result<Changeables> {
+    for node in changeables.values_mut() {
+        // SAFETY: passed on to the caller.
+        node.raw = unsafe { body.graph_in(child)?.copy_of(node.raw)? };
+    }
+    Ok(changeables)
 }

@@ -26,7 +26,7 @@ pub(crate) use order::{
     Access, Blocked, Captured, Holdings, Liveness, Loan, OpenBody, ReplayLock, Replays, Resource,
     Runs, Token, Use, note_discard,
 };
-pub(crate) use order::{CapturedUses, EdgeStart, LastUses, NodeNumber, Segments};
+pub(crate) use order::{CapturedUses, EdgeStart, LastUses, Mappings, NodeNumber, Segments};
 pub(crate) use order::{Engine, PeerUse, PeerUses};
 pub(crate) use owners::Leases;
 pub use resource::MemoryResource;

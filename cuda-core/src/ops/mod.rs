@@ -12,13 +12,12 @@ pub use compile::{CompileCache, CompileCacheStats};
 pub use compile::{CompileError, Compiled, Compiler, Linker, Program, Target};
 pub use flag::Flag;
 pub(crate) use flag::{CapturedFlags, FlagUse, Offer};
+pub(crate) use kernel::StoredLaunch;
 pub use kernel::{
     ArgumentList, Grid, Indirect, Kernel, KernelArgument, KernelArguments, Module, TensorArgument,
     TensorElement, TensorMap, TensorMapBuilder,
 };
-#[cfg(feature = "nccl")]
-pub(crate) use reach::Operand;
-pub(crate) use reach::{Engine, Route};
+pub(crate) use reach::{Engine, Operand, Route};
 #[cfg(feature = "safetensors")]
 pub(crate) use transfer::read_at;
 pub use transfer::{CopyThreads, Rows};

@@ -68,8 +68,21 @@ impl Stream {
         Ok(is_granted)
     }
 
+    /// For memory that a graph is being given, and that this stream's device reaches.
+    pub(crate) fn note_peer_uses<'a>(
+        &self,
+        engine: Engine,
+        operands: impl Iterator<Item = Operand<'a>>,
+    ) {
+        for operand in operands {
+            if let Some(peer_use) = self.peer_use(engine, operand) {
+                operand.0.resource().note_peer_use(peer_use);
+            }
+        }
+    }
+
     /// `None` if the use needs no grant.
-    pub(crate) fn peer_use(&self, engine: Engine, (memory, usage): Operand<'_>) -> Option<PeerUse> {
+    fn peer_use(&self, engine: Engine, (memory, usage): Operand<'_>) -> Option<PeerUse> {
         let needs_none = memory.is_local_to(self)
             || memory.size() == 0
             || memory.kind() == MemoryKind::Managed

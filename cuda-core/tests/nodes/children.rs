@@ -100,7 +100,7 @@ fn a_child_that_cannot_be_copied_is_refused_with_the_reason(rig: Rig) -> Result<
     let mut parent = Graph::builder(device).pool(&pool).capture(|capture| {
         assert_refused(capture.embed(&mut pooled), ErrorKind::InvalidArgument, "same pool");
         assert_refused(capture.embed(&mut conditional), ErrorKind::InvalidArgument, "conditional");
-        assert_refused(capture.embed(&mut changed), ErrorKind::InvalidArgument, "changed");
+        assert_refused(capture.embed(&mut changed), ErrorKind::InvalidArgument, "disabled");
         assert_refused(
             capture.when(&go, |body| body.embed(&mut timed)),
             ErrorKind::Capture,

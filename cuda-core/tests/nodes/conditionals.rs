@@ -122,6 +122,28 @@ fn a_body_waits_for_an_event_from_before_a_nested_conditional(rig: Rig) -> Resul
 }
 
 #[rstest]
+fn a_body_that_has_forked_holds_conditionals_on_any_branch(rig: Rig) -> Result<()> {
+    require!(has_cuda(&rig, 3), "needs CUDA 12.3");
+    let (stream, kernels) = set_up(&rig)?;
+    let word = stream.upload(&[1u32])?;
+    let (mut left, mut right) = (stream.zeros::<u32>(LEN)?, stream.zeros::<u32>(LEN)?);
+    let mut graph = Graph::capture(stream.device(), |capture| {
+        capture.when(&word, |body| {
+            let branch = body.fork()?;
+            kernels.add_constant(&branch, &mut left, 1)?;
+            body.when(&word, |inner| kernels.add_constant(inner, &mut right, 10))?;
+            kernels.add_constant(&branch, &mut left, 100)?;
+            branch.when(&word, |inner| inner.copy(&left, &mut right))?;
+            kernels.add_constant(&branch, &mut right, 1000)
+        })
+    })?;
+    assert_eq!(stream.download(&left)?, [0; LEN], "a capture runs nothing");
+    graph.replay(&stream)?;
+    assert_eq!([stream.download(&left)?, stream.download(&right)?], [[101; LEN], [1101; LEN]]);
+    Ok(())
+}
+
+#[rstest]
 fn a_body_reuses_its_own_temporaries(rig: Rig) -> Result<()> {
     require!(has_cuda(&rig, 3), "needs CUDA 12.3");
     let (stream, _) = set_up(&rig)?;
@@ -179,7 +201,6 @@ fn what_a_body_may_not_do_is_refused_and_the_capture_goes_on(rig: Rig) -> Result
         refused(capture.when(&go, |body| body.wait(capture)), "another capture or body");
         refused(capture.when(&go, |body| body.signal(&flag, 1)), "a flag");
         refused(capture.when(&go, |body| timed.record(body)), "a timed event");
-        refused(capture.when(&go, |body| body.fork()?.when(&go, |_| Ok(()))), "has forked");
         refused(
             capture.when(&go, |body| body.zeros::<u8>(1).map(|it| escaped = Some(it))),
             "must be dropped",
@@ -199,7 +220,6 @@ fn what_a_body_may_not_do_is_refused_and_the_capture_goes_on(rig: Rig) -> Result
     })?;
     graph.replay(&stream)?;
     assert_eq!(stream.download(&sum)?, [3; LEN]);
-    assert_refused(graph.update(|_| Ok(())), ErrorKind::NotSupported, "conditional");
     Ok(())
 }
 

@@ -1,10 +1,11 @@
 //! Each driver call of each feature fails in turn, and nothing leaks or changes.
 
-use cuda_core::{Graph, Grid, MIB, PinnedCache, TensorMap};
+use cuda_core::{Graph, Grid, MIB, PinnedCache, Stream, TensorMap};
 use cuda_test_utils::Sweep;
 use cuda_test_utils::sim::Machine;
 
 use crate::launch_nodes::{record_double, set_double};
+use crate::single_changes::{record_offset, set_input};
 use crate::{LEN, set_up};
 
 fn sweep(mut test: impl FnMut(&Sweep) -> cuda_core::Result<()>) {
@@ -69,6 +70,51 @@ fn in_changing_a_launch() {
         graph.replay(&stream)?;
         let expected = if changed.is_ok() { 8 } else { 2 };
         assert_eq!(stream.download(&sum)?, [expected; LEN]);
+        Ok(())
+    });
+}
+
+#[test]
+fn in_changing_listing_embedding_and_updating_single_nodes() {
+    sweep(|sweep| {
+        let (stream, kernels) = set_up(sweep.rig())?;
+        let (go, mut output) = (stream.upload(&[1u32])?, stream.zeros::<u32>(LEN)?);
+        let (mut copied, mut filled) = (stream.zeros::<u32>(LEN)?, stream.zeros::<u32>(LEN)?);
+        let inputs = [1, 2, 3].map(|value| stream.upload(&[value; LEN]).unwrap());
+        let mut record = |it: &Stream, value: u32| {
+            let input = &inputs[value as usize - 1];
+            let mut launch = None;
+            it.when(&go, |body| {
+                record_offset(&body.fork()?, &kernels, input, &mut output)
+                    .map(|it| launch = Some(it))?;
+                body.when(&go, |_| Ok(()))
+            })?;
+            let copy = it.copy_node(input, &mut copied)?;
+            it.fill_node(&mut filled, value).map(|fill| (launch.unwrap(), copy, fill))
+        };
+        let options = Graph::builder(stream.device());
+        let (mut graph, (launch, copy, fill)) = options.clone().capture_with(|it| record(it, 1))?;
+        let (mut child, in_child) =
+            options.capture_with(|it| it.fill_node(&mut it.alloc(1)?, 0u8))?;
+        let expected = sweep.attempt(|| {
+            let first = if graph.update(|it| record(it, 2).map(drop)).is_ok() { 2 } else { 1 };
+            let changes = [
+                set_input(&mut graph, launch, &inputs[2]),
+                graph.set_copy_source(copy, &inputs[2]),
+                graph.set_fill_value(fill, 3u32),
+            ];
+            let embedded = child
+                .set_fill_value(in_child, 1u8)
+                .and_then(|()| Graph::capture(stream.device(), |it| it.embed(&mut child)));
+            let is_whole = embedded.is_ok() && graph.nodes().is_ok();
+            (changes.map(|change| if change.is_ok() { 3 } else { first }), is_whole)
+        });
+        assert!(expected == ([3; 3], true) || sweep.failed_call().is_some());
+        drop(inputs);
+        let _others = [stream.zeros::<u32>(LEN)?, stream.zeros(LEN)?, stream.zeros(LEN)?];
+        graph.replay(&stream)?;
+        let seen = [&output, &copied, &filled].map(|it| stream.download(it).unwrap()[0] % 100);
+        assert_eq!(seen, expected.0);
         Ok(())
     });
 }

@@ -169,7 +169,7 @@ fn a_change_that_cannot_be_ordered_is_refused_and_changes_nothing(rig: Rig) -> R
             words,
         );
     }
-    assert_refused(graph.update(|_| Ok(())), ErrorKind::NotSupported, "set_launch");
+    assert_refused(graph.update(|_| Ok(())), ErrorKind::InvalidArgument, "differ in shape");
     assert_refused(
         record_double(&stream, &kernels, &ones, &mut ours),
         ErrorKind::Capture,

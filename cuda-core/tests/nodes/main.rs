@@ -8,6 +8,7 @@ mod device_waits;
 mod failures;
 mod host_work;
 mod launch_nodes;
+mod listing;
 mod loops;
 mod model;
 mod panics;
@@ -15,8 +16,11 @@ mod partitions;
 mod reuse;
 mod reuse_model;
 mod scheduling;
+mod single_changes;
 mod splitting;
 mod tensor_maps;
+mod transfer_nodes;
+mod updates;
 
 use std::fmt::Debug;
 

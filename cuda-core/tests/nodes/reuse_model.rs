@@ -44,7 +44,7 @@ impl Program<'_> {
                 6..12 => self.allocate(&branch, depth)?,
                 12..15 => self.read(&branch, depth, runs)?,
                 15 => self.split(depth)?,
-                16..18 if depth == 0 || (depth == 1 && branches.len() == 1) => {
+                16..18 if depth < 2 && (depth == 0 || self.random.bool()) => {
                     self.conditional(&branch, depth, runs)?;
                 }
                 _ => {

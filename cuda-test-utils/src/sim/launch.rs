@@ -32,6 +32,7 @@ pub(crate) struct KernelCall {
     /// The bytes that each thread needs.
     pub(crate) stack: usize,
     pub(crate) body: KernelBody,
+    pub(crate) function: usize,
     pub(crate) module: usize,
     pub(crate) device: usize,
     pub(crate) green: Option<usize>,

@@ -99,10 +99,6 @@ impl Capture {
         self.parent.is_some()
     }
 
-    pub(crate) fn has_forked(&self) -> bool {
-        !self.forks.lock().is_empty()
-    }
-
     /// Call before recording `what`, which the driver does not allow in a body.
     pub(crate) fn admit_outer_node(&self, what: &'static str) -> Result<()> {
         if self.is_body() {
@@ -182,9 +178,13 @@ impl Capture {
         Ok(branch)
     }
 
+    fn refuse_operations(&self) {
+        self.is_sealed.store(true, Ordering::Relaxed);
+    }
+
     /// Refuses further operations, waits for those in progress, and returns the branches.
     pub(crate) fn seal(&self) -> Vec<Stream> {
-        self.is_sealed.store(true, Ordering::Relaxed);
+        self.refuse_operations();
         self.operations.wait_for_holders(Duration::MAX);
         std::mem::take(&mut self.forks.lock())
     }

@@ -1,22 +1,26 @@
 //! What a capture has besides captured work.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
-
-use cuda_driver::GraphNode;
-use rustc_hash::FxHashMap;
 
 use super::Capture;
 use crate::base::{Error, ErrorKind, Result};
-use crate::graph::conditional::{ConditionalOrder, Step};
+use crate::context::Queue;
+use crate::graph::changeable::Changeables;
+use crate::graph::conditional::{ConditionalNode, ConditionalOrder, Step};
+use crate::graph::exec::begin_capture;
 use crate::graph::host_work::HostNode;
 use crate::memory::NodeNumber;
-use crate::ops::Grid;
 use crate::runtime::Stream;
 
 #[derive(Default)]
 pub(crate) struct CapturedNodes {
-    /// The launches that can be changed, by number.
-    pub(in crate::graph) launches: FxHashMap<NodeNumber, (GraphNode, Grid)>,
+    /// In a body, only those in the driver's present capture of it.
+    pub(in crate::graph) changeables: Changeables,
+    /// In the outermost capture of an update, the numbers that its graph's nodes have.
+    pub(in crate::graph) numbers_to_reuse: VecDeque<NodeNumber>,
+    /// In a body, its first stream.
+    pub(in crate::graph) root: Option<Arc<Queue>>,
     /// A child that is embedded twice has its own here twice.
     pub(in crate::graph) host_nodes: Vec<Arc<HostNode>>,
     pub(in crate::graph) has_conditionals: bool,
@@ -30,6 +34,32 @@ pub(crate) struct CapturedNodes {
 impl CapturedNodes {
     pub(in crate::graph) fn take(capture: &Capture) -> Self {
         std::mem::take(&mut capture.nodes.lock())
+    }
+}
+
+impl Capture {
+    pub(in crate::graph) fn next_node_number(&self) -> NodeNumber {
+        let outermost = self.ancestors().last().map_or(self, |capture| capture);
+        let reused = outermost.nodes.lock().numbers_to_reuse.pop_front();
+        reused.unwrap_or_else(NodeNumber::next)
+    }
+
+    /// Ends the driver's capture of a body, puts `node` after all of that, and begins another. The
+    /// caller is editing the body.
+    pub(in crate::graph) fn cut(&self, node: ConditionalNode) -> Result<()> {
+        let root = self.nodes.lock().root.clone().expect("an open body has a root");
+        let forks = self.forks.lock().clone();
+        forks.iter().try_for_each(|branch| root.follow(branch.queue()))?;
+        let restarted = self.events.end_capture(root.raw()).and_then(|work| {
+            let mut nodes = self.nodes.lock();
+            let work = Step::Work(work, std::mem::take(&mut nodes.changeables));
+            nodes.steps.extend([work, Step::Conditional(node)]);
+            drop(nodes);
+            begin_capture(&root)?;
+            forks.iter().try_for_each(|branch| branch.queue().follow(&root))
+        });
+        // Work that its streams were given now would really run.
+        restarted.inspect_err(|_| self.refuse_operations())
     }
 }
 

@@ -1,5 +1,6 @@
 //! Running a capture from start to end.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::nodes::CapturedNodes;
@@ -10,7 +11,7 @@ use crate::context::{DeferredDrop, Label};
 use crate::graph::conditional::Step;
 use crate::graph::exec::begin_capture;
 use crate::graph::resources::{Recorded, Resources, Shape};
-use crate::memory::{CapturedUses, OpenBody, Replays};
+use crate::memory::{CapturedUses, NodeNumber, OpenBody, Replays};
 use crate::runtime::Stream;
 
 /// Ends the driver's capture however the closure leaves.
@@ -32,11 +33,13 @@ pub(in crate::graph) fn record<R, E: From<Error>>(
     outside: Stream,
     temporaries: Temporaries,
     label: Label,
+    numbers_to_reuse: VecDeque<NodeNumber>,
     work: impl FnOnce(&Stream) -> Result<R, E>,
 ) -> Result<(DeferredDrop<Recorded>, R), E> {
     let share = temporaries.arena().map(|arena| GraphShare::new(arena, label)).transpose()?;
     outside.gpu().context(&outside.gpu().enter()?).clone().with_open_capture(|| {
         let mut session = Session::begin(Capture::new(outside), Some(temporaries.clone()), share)?;
+        session.capture.nodes.lock().numbers_to_reuse = numbers_to_reuse;
         if let Temporaries::Pool(pool) = &temporaries {
             pool.token().declare(&session.root)?;
         }
@@ -56,6 +59,7 @@ pub(in crate::graph) fn record_body(
 ) -> Result<Body> {
     let temporaries = parent.temporaries.lock().clone();
     let mut session = Session::begin(parent.new_body(), temporaries, None)?;
+    session.capture.nodes.lock().root = Some(session.root.queue().clone());
     node.begin_body(&session.capture.used, &session.root);
     let outcome = session.capture.run_closure(|| work(&session.root));
     let mut ended = session.end_body();
@@ -72,7 +76,7 @@ impl Session {
         share: Option<DeferredDrop<GraphShare>>,
     ) -> Result<Self> {
         let root = capture.new_stream()?;
-        begin_capture(&root)?;
+        begin_capture(root.queue())?;
         *capture.temporaries.lock() = temporaries;
         Ok(Self { root, capture, share, is_open: true })
     }
@@ -92,7 +96,7 @@ impl Session {
     fn end(&mut self) -> Result<DeferredDrop<Recorded>> {
         let (mut streams, joined, graph) = self.stop();
         let capture = &self.capture;
-        let CapturedNodes { launches, host_nodes, has_conditionals, body_streams, .. } =
+        let CapturedNodes { changeables, host_nodes, has_conditionals, body_streams, .. } =
             CapturedNodes::take(capture);
         streams.extend(body_streams);
         capture.mark_ended(&streams);
@@ -114,8 +118,8 @@ impl Session {
         let (flags, offers) = capture.flags.take();
         let resources = Resources { replays, host_nodes, flags, kept: capture.take_kept() };
         let shape = Shape {
-            outside: (!launches.is_empty()).then(|| capture.outside().clone()),
-            launches,
+            outside: (!changeables.is_empty()).then(|| capture.outside().clone()),
+            changeables,
             has_conditionals,
             has_driver_memory: matches!(temporaries, Some(Temporaries::Driver)),
             outer_node: capture.outer_node(),
@@ -136,10 +140,10 @@ impl Session {
         let escape =
             "a temporary of a conditional node's body must be dropped before the body ends";
         let problem = captured.problem().or(captured.has_temporaries().then_some(escape));
-        let mut steps = CapturedNodes::take(capture).steps;
+        let CapturedNodes { mut steps, changeables, .. } = CapturedNodes::take(capture);
         let uses = captured.finish();
         outermost.keep_all(&capture.take_kept());
-        steps.push(Step::Work(refuse(problem).and(joined).and(graph)?));
+        steps.push(Step::Work(refuse(problem).and(joined).and(graph)?, changeables));
         Ok(Body { steps, uses })
     }
 }

@@ -1,5 +1,6 @@
 //! What the operations of an open capture have used so far.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
@@ -119,6 +120,22 @@ impl CapturedState {
         Ok(used)
     }
 
+    /// Makes `branch` wait for the uses that conflict with these, oldest branch first. Holdings are in no
+    /// fixed order, and an update pairs nodes by the order of their edges.
+    fn order_before_all<'a>(
+        &mut self,
+        branch: &Stream,
+        holds: impl Iterator<Item = &'a Hold>,
+    ) -> Result<()> {
+        let mut earlier = BTreeMap::new();
+        for hold in holds {
+            let used = self.used.get(&hold.tracker.id());
+            let tickets = used.iter().flat_map(|it| it.branches.before(branch.id(), hold.usage()));
+            earlier.extend(tickets.map(|ticket| (ticket.stream(), ticket)));
+        }
+        earlier.into_values().try_for_each(|ticket| self.branches.add_edge(ticket, branch.queue()))
+    }
+
     fn add_held(&mut self, branch: &Stream, hold: &Hold) -> Result<&mut Used> {
         self.add(branch, hold.tracker.id(), hold.usage(), || hold.share(hold.usage()))
     }
@@ -168,6 +185,7 @@ impl Captured {
     /// Declares all that another graph uses, for one node on `branch`.
     pub(crate) fn add_child(&self, branch: &Stream, held: &Holdings, log: &UseLog) -> Result<()> {
         let mut contents = self.contents.lock();
+        contents.order_before_all(branch, held.iter())?;
         for hold in held.iter() {
             contents.add_held(branch, hold)?.add_user(User::Branch(branch.id()), hold.usage());
         }
@@ -176,13 +194,14 @@ impl Captured {
     }
 
     /// Declares all that the bodies of one node on `branch` use.
-    pub(crate) fn add_bodies<'a>(
+    pub(crate) fn add_bodies(
         &self,
         branch: &Stream,
-        bodies: impl IntoIterator<Item = &'a mut CapturedUses>,
+        bodies: Vec<&mut CapturedUses>,
         runs: Runs,
     ) -> Result<()> {
         let mut contents = self.contents.lock();
+        contents.order_before_all(branch, bodies.iter().flat_map(|body| body.holdings.iter()))?;
         let mut logs = Vec::new();
         for body in bodies {
             for hold in body.holdings.iter() {

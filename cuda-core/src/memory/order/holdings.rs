@@ -64,25 +64,20 @@ impl Drop for Hold {
 pub(crate) struct Holdings(FxHashMap<MemberId, Hold>);
 
 /// Keeps a graph's memory from being mapped or unmapped while the driver looks up its nodes' addresses.
+#[derive(Default)]
 pub(crate) struct Mappings(Vec<Pass>);
 
 impl Mappings {
-    /// The driver may refuse nodes whose memory is asleep. That is then the error.
-    pub(crate) fn explain<R>(&self, outcome: Result<R>) -> Result<R> {
-        let is_asleep = || self.0.iter().any(|pass| !pass.gate().is_open());
-        outcome.map_err(|error| if is_asleep() { ASLEEP.into() } else { error })
-    }
-}
-
-impl Holdings {
-    /// It fails during a sleep or a wake of the memory, and waits out a commit or a decommit.
-    pub(crate) fn hold_mappings<'a>(
+    /// Those of the trackers' memory, and of all that is behind `arenas`.
+    pub(super) fn hold<'a>(
         _: &Entered,
-        all: impl IntoIterator<Item = &'a Self>,
+        trackers: impl Iterator<Item = &'a Arc<Tracker>>,
+        arenas: impl Iterator<Item = &'a Arc<Gate>>,
         if_asleep: IfAsleep,
-    ) -> Result<Mappings> {
-        let mut gates = BTreeMap::new();
-        for Hold { tracker, .. } in all.into_iter().flat_map(Self::iter) {
+    ) -> Result<Self> {
+        let mut gates =
+            BTreeMap::from_iter(arenas.map(|gate| (Arc::as_ptr(gate), (gate.clone(), None))));
+        for tracker in trackers {
             let tracked = tracker.state.lock();
             for (gate, owner) in [(&tracked.gate, None), (&tracked.own_gate, Some(tracker))] {
                 if let Some(gate) = gate {
@@ -95,7 +90,25 @@ impl Holdings {
             let refusal = || owner.and_then(|owner| owner.state.lock().blocked).unwrap_or(ASLEEP);
             gate.hold_mappings(if_asleep).ok_or_else(refusal)
         };
-        Ok(Mappings(gates.into_values().map(hold).collect::<Result<_, _>>()?))
+        Ok(Self(gates.into_values().map(hold).collect::<Result<_, _>>()?))
+    }
+
+    /// The driver may refuse nodes whose memory is asleep. That is then the error.
+    pub(crate) fn explain<R>(&self, outcome: Result<R>) -> Result<R> {
+        let is_asleep = || self.0.iter().any(|pass| !pass.gate().is_open());
+        outcome.map_err(|error| if is_asleep() { ASLEEP.into() } else { error })
+    }
+}
+
+impl Holdings {
+    /// It fails during a sleep or a wake of the memory, and waits out a commit or a decommit.
+    pub(crate) fn hold_mappings<'a>(
+        entered: &Entered,
+        all: impl IntoIterator<Item = &'a Self>,
+        if_asleep: IfAsleep,
+    ) -> Result<Mappings> {
+        let trackers = all.into_iter().flat_map(Self::iter).map(|hold| &hold.tracker);
+        Mappings::hold(entered, trackers, std::iter::empty(), if_asleep)
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = &Hold> {

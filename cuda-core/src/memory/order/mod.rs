@@ -39,7 +39,7 @@ pub(crate) use access::Access;
 pub(crate) use branches::{EdgeStart, LastUses, Segments};
 pub(crate) use captured::{Captured, CapturedUses, OpenBody};
 pub(crate) use contents::note_discard;
-pub(crate) use holdings::Holdings;
+pub(crate) use holdings::{Holdings, Mappings};
 pub(crate) use loan::Loan;
 pub(crate) use peer_uses::{Engine, PeerUse, PeerUses};
 pub(crate) use replay_lock::ReplayLock;

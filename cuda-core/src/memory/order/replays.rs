@@ -11,9 +11,9 @@ use super::replay_lock::Work;
 use super::retired::{Retired, pass_on_failure};
 use super::use_log::ChangeCount;
 use super::users::Users;
-use super::{ASLEEP, Access, CapturedUses, Holdings, NodeNumber, PeerUses, UseLog};
+use super::{ASLEEP, Access, CapturedUses, Holdings, Mappings, NodeNumber, PeerUses, UseLog};
 use crate::base::Result;
-use crate::context::{DriverState, Gate, StreamId, Ticket};
+use crate::context::{DriverState, Entered, Gate, IfAsleep, StreamId, Ticket};
 use crate::runtime::{Operation, Stream};
 
 /// Drop it only after [`Replays::last`] has finished.
@@ -128,6 +128,21 @@ impl Replays {
                 }
             });
         }
+    }
+
+    /// Like [`Holdings::hold_mappings`], for what one node uses and is about to.
+    pub(crate) fn hold_mappings_of(
+        &self,
+        entered: &Entered,
+        node: NodeNumber,
+        new: &[Option<Access<'_>>],
+    ) -> Result<Mappings> {
+        let held = self.users.members_of(node).filter_map(|member| self.holdings.get(member));
+        let new = new.iter().flatten().map(|access| access.resource().tracker());
+        let trackers = held.map(|hold| &hold.tracker).chain(new);
+        // A temporary that has been dropped is in no slot, but its pool is among these.
+        let arenas = self.gates.iter().map(|(gate, _)| gate);
+        Mappings::hold(entered, trackers, arenas, IfAsleep::KeepAsleep)
     }
 
     /// Gives a range of a node's slots other uses, once `apply` has changed the driver's node. It costs

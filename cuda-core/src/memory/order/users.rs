@@ -12,7 +12,7 @@ use super::{Access, Use};
 use crate::base::{Error, Result};
 use crate::context::StreamId;
 
-/// Names a node that can be changed. It is never reused.
+/// Names a node that can be changed. Only an update of its graph gives it out again.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct NodeNumber(u64);
 
@@ -99,6 +99,10 @@ impl Users {
     /// The strongest use that the graph makes of the member.
     pub(super) fn strongest(&self, member: MemberId) -> Option<Use> {
         self.members.get(&member)?.strongest()
+    }
+
+    pub(super) fn members_of(&self, node: NodeNumber) -> impl Iterator<Item = MemberId> {
+        self.nodes[&node].slots.iter().flatten().map(|&(member, _)| member)
     }
 
     /// Whether the node makes such a use already, or a stronger one.

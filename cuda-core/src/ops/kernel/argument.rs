@@ -7,6 +7,7 @@ use std::ptr::null_mut;
 
 use bytemuck::Pod;
 use cuda_driver::DevicePtr;
+use smallvec::SmallVec;
 
 use crate::alloc::{Registered, VirtualBuffer};
 use crate::memory::{Access, Buffer, Frozen, Use, View, ViewMut};
@@ -81,6 +82,21 @@ impl<'a> Passed<'a> {
         }
     }
 
+    /// What [`Passed::to_bytes`] gave, with no use of memory.
+    pub(super) fn bytes(bytes: Option<&'a [u8]>) -> Self {
+        let value = bytes.map_or(ArgumentValue::Withheld, ArgumentValue::Bytes);
+        Self { value, memory: None, operand: None, type_name: "its earlier argument" }
+    }
+
+    /// What the kernel receives, if it has a parameter for this argument.
+    pub(super) fn to_bytes(&self) -> Option<SmallVec<[u8; 16]>> {
+        match self.value {
+            ArgumentValue::Bytes(bytes) => Some(bytes.into()),
+            ArgumentValue::Address(address) => Some(address.as_raw().to_ne_bytes()[..].into()),
+            ArgumentValue::Withheld => None,
+        }
+    }
+
     /// The same use of memory, with `bytes` in place of the pointer.
     pub(super) fn described_by(self, bytes: &'a [u8], type_name: &'static str) -> Self {
         Self { value: ArgumentValue::Bytes(bytes), type_name, ..self }
@@ -107,6 +123,15 @@ pub struct Room<'a> {
 }
 
 impl<'a> Room<'a> {
+    /// Gives `launch` arguments whose number is known only at run time, and room for as many.
+    pub(super) fn lend_with<R>(
+        passed: &[Passed<'_>],
+        launch: impl FnOnce(&[Passed<'_>], Room<'_>) -> R,
+    ) -> R {
+        let pointers = &mut vec![null_mut(); passed.len().max(1)];
+        launch(passed, Room { pointers, addresses: &mut vec![DevicePtr::NULL; passed.len()] })
+    }
+
     /// A pointer to each value that the kernel receives.
     #[inline(always)]
     pub(super) fn point_at(self, passed: &[Passed<'a>]) -> &'a mut [*mut c_void] {
@@ -252,8 +277,7 @@ impl<'a> ArgumentList<'a> {
 impl PassAll for ArgumentList<'_> {
     fn lend<R>(&self, launch: impl FnOnce(&[Passed<'_>], Room<'_>) -> R) -> R {
         let passed: Vec<_> = self.0.iter().map(|argument| (**argument).passed()).collect();
-        let pointers = &mut vec![null_mut(); passed.len().max(1)];
-        launch(&passed, Room { pointers, addresses: &mut vec![DevicePtr::NULL; passed.len()] })
+        Room::lend_with(&passed, launch)
     }
 }
 

@@ -44,10 +44,6 @@ impl Grid {
         config
     }
 
-    pub(crate) fn is_empty(&self) -> bool {
-        self.extent == GridExtent::AtLeast { threads: 0 }
-    }
-
     /// Whether the two differ only in their extents and shared memory.
     pub(crate) fn is_scheduled_like(&self, other: &Self) -> bool {
         *self == Self { extent: self.extent, shared_memory: self.shared_memory, ..*other }

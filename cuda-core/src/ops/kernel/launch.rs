@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use cuda_driver::{FunctionAttribute, LaunchConfig};
 
 use super::argument::Passed;
-use super::{Grid, Kernel, KernelArguments};
+use super::{Grid, Kernel, KernelArguments, StoredLaunch};
 use crate::base::{Error, Result};
 use crate::context::Need;
 use crate::memory::Access;
@@ -126,28 +126,27 @@ impl Stream {
         self.gpu().recover(error, need, &mut launch)
     }
 
-    /// Checks a launch for a graph, as [`Stream::launch`] does. Unless the grid is empty, `apply` then gets its
-    /// shape, each argument's use of memory, and a pointer to each value.
-    pub(crate) fn prepare_launch(
+    /// Checks a launch for a graph's node, as [`Stream::launch`] does. `apply` then gets it, with each
+    /// argument's use of memory.
+    pub(crate) fn prepare_launch<R>(
         &self,
         kernel: &Kernel,
-        grid: &Grid,
+        grid: Grid,
         arguments: impl KernelArguments,
-        apply: impl FnOnce(&LaunchConfig, &[Option<Access<'_>>], &mut [*mut c_void]) -> Result<()>,
-    ) -> Result<()> {
+        apply: impl FnOnce(StoredLaunch, &[Option<Access<'_>>]) -> Result<R>,
+    ) -> Result<R> {
         let refusal = |sizes: &[usize]| mismatch(kernel, sizes, &arguments);
-        arguments.lend(|passed, room| {
-            let accesses = Vec::from_iter(passed.iter().map(|it| it.memory));
-            let apply = |config: &LaunchConfig| {
-                for operand in passed.iter().filter_map(|it| it.operand) {
-                    if let Some(peer_use) = self.peer_use(Engine::Compute, operand) {
-                        operand.0.resource().note_peer_use(peer_use);
-                    }
-                }
-                apply(config, &accesses, room.point_at(passed))
-            };
-            self.check_launch(kernel, grid, passed, refusal, apply)
-        })
+        let mut applied = None;
+        arguments.lend(|passed, _| {
+            self.check_launch(kernel, &grid, passed, refusal, |config| {
+                self.note_peer_uses(Engine::Compute, passed.iter().filter_map(|it| it.operand));
+                let slots = Vec::from_iter(passed.iter().map(|it| it.memory));
+                applied = Some(apply(StoredLaunch::new(kernel, grid, *config, passed), &slots)?);
+                Ok(())
+            })
+        })?;
+        let no_threads = "a launch node needs a thread; use `set_enabled` to run none";
+        applied.ok_or_else(|| Error::invalid(no_threads))
     }
 
     /// Always inlined, so that the loops over a tuple unroll into a few comparisons.

@@ -7,6 +7,7 @@ mod image;
 mod launch;
 mod limits;
 mod module;
+mod stored;
 mod tensor_map;
 
 pub use argument::{ArgumentList, Indirect, KernelArgument, KernelArguments};
@@ -14,4 +15,5 @@ pub use function::Kernel;
 pub use grid::Grid;
 pub(super) use image::{Format as ImageFormat, HOW_TO_LINK, Image, linking_advice};
 pub use module::Module;
+pub(crate) use stored::StoredLaunch;
 pub use tensor_map::{TensorArgument, TensorElement, TensorMap, TensorMapBuilder};

@@ -1,7 +1,7 @@
 #![allow(unsafe_code)]
 
 use bytemuck::Pod;
-use cuda_driver::DevicePtr;
+use cuda_driver::{DevicePtr, FillWord};
 
 use crate::base::Result;
 use crate::memory::{Buffer, MemoryResource, Use, ViewMut};
@@ -84,12 +84,7 @@ unsafe fn fill_word(
     bytes: usize,
     word: &[u8],
 ) -> Result<()> {
+    let word = FillWord::from_bytes(word).expect("a word has 1, 2 or 4 bytes");
     // SAFETY: the caller vouches for the range.
-    Ok(unsafe {
-        match *word {
-            [a, b, c, d] => stream.fill_u32(to, u32::from_ne_bytes([a, b, c, d]), bytes / 4),
-            [a, b] => stream.fill_u16(to, u16::from_ne_bytes([a, b]), bytes / 2),
-            _ => stream.fill_u8(to, word[0], bytes),
-        }
-    }?)
+    Ok(unsafe { stream.fill(to, word, bytes / word.width()) }?)
 }

@@ -51,7 +51,7 @@ pub(super) struct Place {
     pub(super) is_in_body: bool,
 }
 
-pub(super) fn generate(random: &mut Rng, mut place: Place) -> Vec<Op> {
+pub(super) fn generate(random: &mut Rng, place: Place) -> Vec<Op> {
     let mut ops = Vec::new();
     // Some bodies are empty.
     for _ in 0..random.usize(..=place.depth + 2) {
@@ -66,9 +66,6 @@ pub(super) fn generate(random: &mut Rng, mut place: Place) -> Vec<Op> {
             4 => Op::Delay,
             5 if !place.is_in_body => Op::OnHost { cell, amount },
             6 | 7 if nests => {
-                // A body that has forked holds no more conditional nodes.
-                place.takes_conditionals &= !place.is_in_body;
-                let inner = Place { takes_conditionals: place.takes_conditionals, ..inner };
                 Op::Fork((0..random.usize(2..4)).map(|_| generate(random, inner)).collect())
             }
             8 | 9 if nests && place.takes_conditionals => {

@@ -1,16 +1,17 @@
 //! Captured graphs: instantiating, launching, updating and printing them.
 
-use std::collections::BTreeSet;
 use std::fmt::Write;
 use std::mem::discriminant;
 
 use CUgraphExecUpdateResult as Update;
 
 use super::graph_node::{has_loop_beside_condition, mixes_contexts};
+use super::graph_params::keep_disabled;
 use super::prelude::*;
 use crate::sim::model::capture::Node;
 
 const AUTO_FREE_ON_LAUNCH: u64 = 1;
+const SAME: Update = Update::CU_GRAPH_EXEC_UPDATE_SUCCESS;
 const UPLOAD: u64 = 2;
 const USE_NODE_PRIORITY: u64 = 8;
 
@@ -23,9 +24,8 @@ pub(crate) struct Graph {
 
 pub(crate) struct Exec {
     pub(super) graph: Graph,
+    /// The graph that it was instantiated from, by whose nodes it is changed even after an update.
     pub(super) source: usize,
-    /// The places of the nodes that launches pass over.
-    pub(super) disabled: BTreeSet<usize>,
     flags: u64,
     /// The lanes of all branches but the first, which runs in the launching stream.
     lanes: Vec<LaneId>,
@@ -63,20 +63,8 @@ pub(super) fn create(c: &mut Call<'_>, out: Ptr<CUgraph>, flags: u32) -> Res {
 pub(super) fn destroy(c: &mut Call<'_>, handle: usize) -> Res {
     c.graph(handle)?;
     c.graphs.remove(&handle);
+    c.inner_graphs.retain(|_, inner| inner.root != handle);
     Ok(())
-}
-
-pub(super) fn nodes(
-    c: &mut Call<'_>,
-    handle: usize,
-    out: Ptr<CUgraphNode>,
-    count: Ptr<usize>,
-) -> Res {
-    let graph = c.graph(handle)?;
-    if !out.is_null() {
-        return Err(c.unmodelled("node handles"));
-    }
-    count.put(graph.nodes.len())
 }
 
 pub(super) fn print(c: &mut Call<'_>, handle: usize, path: Ptr<c_char>, _flags: u32) -> Res {
@@ -122,9 +110,9 @@ pub(super) fn instantiate(
         let message = "a graph has a loop, and a conditional node that may run at the same time";
         c.report(FindingKind::LoopBesideCondition, None, message.into());
     }
-    let (handle, (disabled, lanes, last_launch)) = (c.new_handle(), Default::default());
+    let (handle, (lanes, last_launch)) = (c.new_handle(), Default::default());
     out.put_handle(handle)?;
-    c.execs.insert(handle, Exec { graph, source, disabled, flags, lanes, last_launch });
+    c.execs.insert(handle, Exec { graph, source, flags, lanes, last_launch });
     Ok(())
 }
 
@@ -165,7 +153,7 @@ pub(super) fn launch(c: &mut Call<'_>, handle: usize, stream: usize) -> Res {
     c.captures.refuse_on(origin)?;
     let exec = c.exec(handle)?;
     let (graph, flags, last_launch) = (exec.graph.clone(), exec.flags, exec.last_launch.clone());
-    let (mut lanes, disabled) = (exec.lanes.clone(), exec.disabled.clone());
+    let mut lanes = exec.lanes.clone();
     graph.nodes.iter().try_for_each(|node| c.grow_stacks(origin, &node.work))?;
     c.couple(origin)?;
     let context = c.schedule.lanes[origin].context;
@@ -186,14 +174,12 @@ pub(super) fn launch(c: &mut Call<'_>, handle: usize, stream: usize) -> Res {
     let start = c.schedule.tail(origin);
     lanes.iter().for_each(|&lane| c.schedule.join(lane, &start));
     let mut points: Vec<Point> = Vec::with_capacity(graph.nodes.len());
-    for (index, node) in graph.nodes.iter().enumerate() {
+    for node in graph.nodes.iter() {
         let lane = node.branch.checked_sub(1).map_or(origin, |branch| lanes[branch]);
         for &earlier in node.after.iter().filter(|&&it| points[it].stamp.lane != lane) {
             c.schedule.join(lane, &points[earlier]);
         }
-        if !disabled.contains(&index) {
-            enqueue(c, lane, node)?;
-        }
+        enqueue(c, lane, node)?;
         points.push(c.schedule.tail(lane));
     }
     for &lane in &lanes {
@@ -211,6 +197,9 @@ pub(super) fn launch(c: &mut Call<'_>, handle: usize, stream: usize) -> Res {
 }
 
 fn enqueue(c: &mut Call<'_>, lane: LaneId, node: &Node) -> Res {
+    if !node.is_enabled {
+        return Ok(());
+    }
     if let Work::Child(nodes) = &node.work {
         return nodes.iter().try_for_each(|node| enqueue(c, lane, node));
     }
@@ -225,8 +214,19 @@ fn compare(old: &[Node], new: &[Node]) -> Update {
     } else if pairs().any(|(old, new)| discriminant(&old.work) != discriminant(&new.work)) {
         Update::CU_GRAPH_EXEC_UPDATE_ERROR_NODE_TYPE_CHANGED
     } else {
-        Update::CU_GRAPH_EXEC_UPDATE_SUCCESS
+        let mut results = pairs().map(|(old, new)| compare_inside(old, new));
+        results.find(|&result| result != SAME).unwrap_or(SAME)
     }
+}
+
+fn compare_inside(old: &Node, new: &Node) -> Update {
+    if let (Work::Conditional(old), Work::Conditional(new)) = (&old.work, &new.work)
+        && (old.kind, old.bodies.len()) != (new.kind, new.bodies.len())
+    {
+        return Update::CU_GRAPH_EXEC_UPDATE_ERROR_PARAMETERS_CHANGED;
+    }
+    let pairs = old.inner_graphs().into_iter().zip(new.inner_graphs());
+    pairs.map(|(old, new)| compare(&old, &new)).find(|&result| result != SAME).unwrap_or(SAME)
 }
 
 pub(super) fn update_v1(
@@ -236,12 +236,13 @@ pub(super) fn update_v1(
     error_node: Ptr<CUgraphNode>,
     out: Ptr<Update>,
 ) -> Res {
-    let (graph, exec) = (c.graph(source)?, c.exec(handle)?);
+    let (mut graph, exec) = (c.graph(source)?, c.exec(handle)?);
     let result = compare(&exec.graph.nodes, &graph.nodes);
     error_node.offer(std::ptr::null_mut());
     out.put(result)?;
-    require(result == Update::CU_GRAPH_EXEC_UPDATE_SUCCESS, GRAPH_EXEC_UPDATE_FAILURE)?;
-    (exec.graph, exec.source) = (graph, source);
+    require(result == SAME, GRAPH_EXEC_UPDATE_FAILURE)?;
+    keep_disabled(&exec.graph.nodes, &mut Vec::new(), &mut graph.nodes);
+    exec.graph = graph;
     Ok(())
 }
 

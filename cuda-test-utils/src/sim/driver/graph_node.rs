@@ -1,4 +1,4 @@
-//! Nodes that are added to a graph by hand, and changes to those of an instantiated one.
+//! Nodes that are added to a graph by hand.
 
 use std::collections::BTreeSet;
 
@@ -14,6 +14,11 @@ const PLACE_BITS: u32 = 24;
 
 pub(super) fn handle_of(graph: usize, index: usize) -> usize {
     graph << PLACE_BITS | index
+}
+
+/// A node's graph, and its place there.
+pub(super) fn split_handle(node: usize) -> (usize, usize) {
+    (node >> PLACE_BITS, node % (1 << PLACE_BITS))
 }
 
 /// Where a node is among the `len` of `graph`.
@@ -89,7 +94,8 @@ impl Call<'_> {
     ) -> Res {
         out.check()?;
         let after = after.to_vec(count)?;
-        let mut node = Node { label: self.name, work, after: Vec::new(), branch: 0 };
+        let mut node =
+            Node { label: self.name, work, after: Vec::new(), branch: 0, is_enabled: true };
         let body = self.bodies.get(&graph).and_then(std::sync::Weak::upgrade);
         let is_unfit = || holds(std::slice::from_ref(&node), &|work| !fits_in_body(work));
         require(body.is_none() || !is_unfit(), NOT_SUPPORTED)?;
@@ -174,39 +180,9 @@ pub(super) fn add(
     c.conditions.entry(raw.handle).and_modify(|condition| condition.is_used = true);
     c.bodies.retain(|_, body| body.strong_count() > 0);
     c.bodies.extend(node.handles.iter().copied().zip(node.bodies.iter().map(Arc::downgrade)));
+    for (body, &handle) in node.handles.iter().enumerate() {
+        c.name_inner_graph(handle, out.get()? as usize, body);
+    }
     raw.phGraph_out = node.handles.as_ptr().cast_mut().cast();
     pointer.put(params)
-}
-
-/// Where a node is in an instantiated graph.
-fn place(c: &mut Call<'_>, exec: usize, node: usize) -> Res<usize> {
-    let source = c.exec(exec)?.source;
-    index_of(node, source, c.graph(source)?.nodes.len())
-}
-
-pub(super) fn set_kernel(
-    c: &mut Call<'_>,
-    exec: usize,
-    node: usize,
-    params: Ptr<CUDA_KERNEL_NODE_PARAMS>,
-) -> Res {
-    let index = place(c, exec, node)?;
-    let Work::Kernel(old) = c.exec(exec)?.graph.nodes[index].work.clone() else {
-        return Err(INVALID_VALUE);
-    };
-    let changed = c.changed_kernel(&old, params)?;
-    let node = &mut Arc::make_mut(&mut c.exec(exec)?.graph.nodes)[index];
-    (node.label, node.work) = changed;
-    Ok(())
-}
-
-pub(super) fn set_enabled(c: &mut Call<'_>, exec: usize, node: usize, is_enabled: u32) -> Res {
-    let (index, exec) = (place(c, exec, node)?, c.exec(exec)?);
-    let work = &exec.graph.nodes[index].work;
-    require(
-        matches!(work, Work::Kernel(_) | Work::Copy { .. } | Work::Fill { .. }),
-        INVALID_VALUE,
-    )?;
-    _ = if is_enabled == 0 { exec.disabled.insert(index) } else { exec.disabled.remove(&index) };
-    Ok(())
 }

@@ -168,7 +168,8 @@ impl Call<'_> {
         };
         let (module, device) = (function.module, self.device_of(function.context)?);
         let stack = function.entry.stack as usize;
-        let call = KernelCall { stack, body, module, device, green, geometry, params };
+        let call =
+            KernelCall { stack, body, function: handle, module, device, green, geometry, params };
         Ok((name, Work::Kernel(Arc::new(call))))
     }
 

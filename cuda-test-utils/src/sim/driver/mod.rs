@@ -12,6 +12,8 @@ pub(crate) mod function;
 pub(crate) mod graph;
 pub(crate) mod graph_memory;
 pub(crate) mod graph_node;
+mod graph_params;
+pub(crate) mod graph_query;
 pub(crate) mod green;
 mod launch;
 mod linear;

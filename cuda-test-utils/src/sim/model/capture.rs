@@ -21,6 +21,8 @@ pub(crate) struct Node {
     pub(crate) after: Vec<usize>,
     /// Which of the captured streams it came from. The origin is 0.
     pub(crate) branch: usize,
+    /// Only an instantiated graph has nodes that launches pass over.
+    pub(crate) is_enabled: bool,
 }
 
 pub(crate) struct Capture {
@@ -70,7 +72,7 @@ impl Captures {
         let capture = self.open.get_mut(&frontier.capture).ok_or(CAPTURE_INVALIDATED)?;
         let after = std::mem::replace(&mut frontier.nodes, vec![capture.nodes.len()]);
         let branch = capture.lanes.iter().position(|&it| it == lane).unwrap_or(0);
-        capture.nodes.push(Node { label, work, after, branch });
+        capture.nodes.push(Node { label, work, after, branch, is_enabled: true });
         Ok(())
     }
 

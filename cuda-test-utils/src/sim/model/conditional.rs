@@ -30,6 +30,7 @@ pub(crate) enum Kind {
     Switch,
 }
 
+#[derive(Clone)]
 pub(crate) struct Conditional {
     pub(crate) condition: u64,
     pub(crate) kind: Kind,
@@ -48,7 +49,7 @@ impl State {
             by_depth.push((depth.unwrap_or(0), node));
         }
         by_depth.sort_by_key(|&(depth, _)| depth);
-        by_depth.into_iter().try_for_each(|(_, node)| {
+        by_depth.into_iter().filter(|(_, node)| node.is_enabled).try_for_each(|(_, node)| {
             self.execute(&Op {
                 point: outer.point.clone(),
                 label: node.label,

@@ -21,6 +21,7 @@ use crate::sim::driver::event::Event;
 use crate::sim::driver::function::Function;
 use crate::sim::driver::graph::{Exec, Graph};
 use crate::sim::driver::graph_memory::GraphMemory;
+use crate::sim::driver::graph_query::InnerGraph;
 use crate::sim::driver::green::Green;
 use crate::sim::driver::log::LogListener;
 use crate::sim::driver::managed::Hint;
@@ -91,6 +92,8 @@ pub(crate) struct State {
     pub(crate) execs: BTreeMap<usize, Exec>,
     /// The graphs inside conditional nodes.
     pub(crate) bodies: BTreeMap<usize, Weak<Body>>,
+    /// The handles of child graphs and bodies.
+    pub(crate) inner_graphs: BTreeMap<usize, InnerGraph>,
     pub(crate) conditions: BTreeMap<u64, Condition>,
     pub(crate) graph_memory: BTreeMap<usize, GraphMemory>,
 

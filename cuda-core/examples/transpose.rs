@@ -9,11 +9,11 @@ use cuda_core::{Grid, Kernel, Program, Stream, Swizzle, TensorMap};
 use cuda_test_utils::TestDriver;
 
 const SOURCE: &str = r#"
-struct __align__(64) TensorMap { unsigned long long opaque[16]; };
+#include <cuda.h>
 
 // One block moves one tile. `mask` has the bits of a row's number that its swizzle uses.
 extern "C" __global__ void transpose(
-    const __grid_constant__ TensorMap from, const __grid_constant__ TensorMap to, unsigned mask)
+    const __grid_constant__ CUtensorMap from, const __grid_constant__ CUtensorMap to, unsigned mask)
 {
     __shared__ __align__(1024) unsigned loaded[32 * 32];
     __shared__ __align__(1024) unsigned turned[32 * 32];

@@ -104,6 +104,8 @@ pub enum Input {
     Ptx,
     /// What NVRTC makes with `-dlto`. The link needs the option `-lto`.
     LtoIr,
+    /// Any of those, for several architectures.
+    Fatbin,
 }
 
 /// One link: its inputs, and what linking them produced.
@@ -148,6 +150,7 @@ impl Link {
     pub unsafe fn add(&mut self, format: Input, code: &[u8], name: &CStr) -> Result<(), Error> {
         let format = match format {
             Input::Cubin => nvJitLinkInputType::NVJITLINK_INPUT_CUBIN,
+            Input::Fatbin => nvJitLinkInputType::NVJITLINK_INPUT_FATBIN,
             Input::Ptx => nvJitLinkInputType::NVJITLINK_INPUT_PTX,
             Input::LtoIr => nvJitLinkInputType::NVJITLINK_INPUT_LTOIR,
         };

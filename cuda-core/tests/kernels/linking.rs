@@ -1,9 +1,10 @@
 //! Joining units with the real nvJitLink.
 
 use cuda_core::{
-    CompileError, Compiled, Compiler, ComputeCapability, ErrorKind, Grid, Program, Result, Target,
+    CompileError, Compiled, Compiler, ComputeCapability, ErrorKind, Grid, Program, Result, Stream,
+    Target,
 };
-use cuda_test_utils::{require, stream};
+use cuda_test_utils::{Fixture, require, stream};
 use rstest::rstest;
 
 use crate::tools::{child, output_of};
@@ -15,15 +16,20 @@ pub(crate) const CALLEE: &str = r#"extern "C" __device__ int triple(int x) { ret
 pub(crate) const KERNEL: &str = "apply<int>";
 const SYMBOL: &str = "_Z5applyIiEvPT_";
 
-type Form = fn(ComputeCapability) -> Target;
+pub(crate) type Form = fn(ComputeCapability) -> Target;
 
-fn unit(compiler: &Compiler, target: Target, name: &str, source: &str) -> Result<Compiled> {
+pub(crate) fn unit(
+    compiler: &Compiler,
+    target: Target,
+    name: &str,
+    source: &str,
+) -> Result<Compiled> {
     let program = Program::new(source).name(name).relocatable();
     let program = if source == CALLER { program.name_expression(KERNEL) } else { program };
     compiler.compile(&program, target)
 }
 
-fn pair(compiler: &Compiler, target: Target) -> Result<[Compiled; 2]> {
+pub(crate) fn pair(compiler: &Compiler, target: Target) -> Result<[Compiled; 2]> {
     Ok([unit(compiler, target, "caller.cu", CALLER)?, unit(compiler, target, "callee.cu", CALLEE)?])
 }
 
@@ -42,12 +48,17 @@ fn a_kernel_calls_a_function_of_another_unit(
     let [caller, callee] = pair(&compiler, form(own))?;
     let linked = compiler.linker(Target::cubin(own)).unit(&callee).unit(&caller).link()?;
     assert_eq!((linked.target(), linked.symbol(KERNEL)), (Target::cubin(own), Some(SYMBOL)));
+    apply_on_device(&stream, &linked)
+}
 
+/// Runs the kernel of [`CALLER`], and checks that it triples.
+pub(crate) fn apply_on_device(stream: &Fixture<Stream>, linked: &Compiled) -> Result<()> {
+    let device = stream.device();
     stream.rig().register_kernel(SYMBOL, |launch| {
         let values = launch.read::<i32>(launch.param(0), launch.block()[0] as usize);
         launch.write(launch.param(0), &values.iter().map(|x| 3 * x).collect::<Vec<_>>());
     });
-    let (apply, mut values) = (device.load(&linked)?.kernel(KERNEL)?, stream.upload(&[1, -2, 5])?);
+    let (apply, mut values) = (device.load(linked)?.kernel(KERNEL)?, stream.upload(&[1, -2, 5])?);
     // SAFETY: each thread changes one value.
     unsafe { stream.launch(&apply, Grid::new(1, 3), (&mut values,))? };
     assert_eq!(stream.download(&values)?, [3, -6, 15]);
@@ -115,14 +126,12 @@ fn units_that_cannot_be_linked_are_refused_with_the_reason() -> Result<()> {
     let ampere = Target::cubin(ComputeCapability { major: 8, minor: 0 });
     let finished = compiler.compile(&Program::new("__global__ void idle() {}"), cubin)?;
     let older = unit(&compiler, ampere, "older.cu", CALLEE)?;
-    let optimised = unit(&compiler, Target::lto(HOPPER), "lto.cu", CALLEE)?;
     let linker = || compiler.linker(cubin).unit(&caller);
     for (linker, phrase) in [
         (compiler.linker(cubin), "at least one unit"),
         (compiler.linker(Target::ptx(HOPPER)).unit(&caller), "compute_90 is not one"),
         (linker().unit(&finished), "Program::relocatable"),
         (linker().unit(&older), "it is for sm_80"),
-        (linker().unit(&optimised), "lto.cu is for link-time optimisation"),
         (linker().unit(&callee).option("-arch=sm_80"), "conflicts with the target"),
         (linker().unit(&callee).option("-O\0"), "NUL"),
     ] {

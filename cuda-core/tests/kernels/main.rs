@@ -13,6 +13,7 @@ mod globals;
 mod images;
 mod installs;
 mod lifetimes;
+mod link_files;
 mod linking;
 mod loading;
 mod locating;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use cuda_driver::{ComputeCapability, Version, nvrtc};
 
 use super::compiled::Output;
+use super::cuda_header;
 use super::error::{c_string, refused};
 use super::find::Install;
 use super::target::OutputFormat;
@@ -97,7 +98,13 @@ impl Compiler {
         }
         target.check_variant(self.version())?;
         let options = self.options(program, target)?;
-        let run = || self.run(program, target, &options);
+        let run = || {
+            self.run(program, target, &options).or_else(|error| {
+                let amended =
+                    cuda_header::added_to(program, &error, self.version()).ok_or(error)?;
+                self.run(&amended, target, &options)
+            })
+        };
         #[cfg(feature = "compile-cache")]
         let run = || self.through_cache(|| self.inputs_of_compilation(program, &options), run);
         Ok(Compiled { output: run()?, name: program.name.clone(), target, made_by: self.version() })
@@ -122,6 +129,7 @@ impl Compiler {
             let failure = format!("{} did not compile for {target}", program.name);
             let log = log.unwrap_or_default();
             let advice = self.install.headers.advice(&log).or_else(|| linking_advice(&log));
+            let advice = advice.or_else(|| cuda_header::advice(&log));
             return Err(refused(CompileError { failure, cause, log, advice }));
         }
         let image = match target.format {

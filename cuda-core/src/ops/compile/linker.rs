@@ -12,7 +12,7 @@ use super::compiled::Output;
 use super::error::{c_string, refused};
 use super::find::FoundLinker;
 use super::target::OutputFormat;
-use super::units::{UnitSource, Units};
+use super::units::{Unit, UnitSource, Units};
 use super::{CompileError, Compiled, Compiler, Target};
 use crate::base::{Error, MIB, Result};
 
@@ -63,6 +63,16 @@ impl<'a> Linker<'a> {
         self
     }
 
+    /// Adds the contents of a file from elsewhere, told apart by its first bytes: a relocatable cubin,
+    /// LTO code or PTX. Messages call it `name`.
+    ///
+    /// With the feature `link-objects` it may also be a fatbin, an ELF object from `nvcc -dc`, or an
+    /// archive of those, of which every member with device code is linked.
+    pub fn file(mut self, name: &'a str, bytes: &'a [u8]) -> Self {
+        self.sources.push(UnitSource::File { name, bytes });
+        self
+    }
+
     /// Any option in nvJitLink's manual, as one word. `-arch` and `-lto` are added for you.
     pub fn option(mut self, option: impl Into<String>) -> Self {
         self.options.push(option.into());
@@ -76,9 +86,9 @@ impl<'a> Linker<'a> {
     ///
     /// # Errors
     /// - [`ErrorKind::Compile`](crate::ErrorKind::Compile), naming a symbol that is missing or
-    ///   defined twice. If the linker found the fault, the cause is a [`CompileError`].
+    ///   defined twice, or a unit that is damaged. If the linker found the fault, the cause is a [`CompileError`].
     /// - [`ErrorKind::InvalidArgument`](crate::ErrorKind::InvalidArgument) if a unit is not
-    ///   relocatable or is for another target, or if only some are for link-time optimisation.
+    ///   relocatable, or is for another target.
     /// - [`ErrorKind::NotFound`](crate::ErrorKind::NotFound) without an nvJitLink of NVRTC's major
     ///   version that is no older than it.
     pub fn link(&self) -> Result<Compiled> {
@@ -89,7 +99,7 @@ impl<'a> Linker<'a> {
         let linker = self.compiler.install.linker()?;
         let units = Units::check(&self.sources, target, linker)?;
         let options = self.options(&units)?;
-        let run = || self.run_on_new_thread(linker, &units, &options);
+        let run = || self.run(linker, &units, &options);
         #[cfg(feature = "compile-cache")]
         let run = || {
             self.compiler
@@ -100,7 +110,7 @@ impl<'a> Linker<'a> {
         Ok(Compiled { output, name: units.names(), target, made_by: linker.version })
     }
 
-    fn options(&self, units: &Units<'_>) -> Result<Vec<String>> {
+    fn options(&self, units: &Units) -> Result<Vec<String>> {
         let changes_output =
             |option: &&String| option.starts_with("-arch") || ["-ptx", "-r"].contains(&&***option);
         if let Some(option) = self.options.iter().find(changes_output) {
@@ -111,44 +121,50 @@ impl<'a> Linker<'a> {
         }
         let mut options = self.options.clone();
         options.push(format!("-arch={}", self.target));
-        options.extend(units.are_lto().then(|| "-lto".to_owned()));
+        options.extend(units.has_lto().then(|| "-lto".to_owned()));
         Ok(options)
     }
 
-    /// nvJitLink leaves state in the thread that can crash its next link there.
-    fn run_on_new_thread(
-        &self,
-        linker: &FoundLinker,
-        units: &Units<'_>,
-        options: &[String],
-    ) -> Result<Output> {
-        let options = options.iter().map(|option| c_string("an option", option));
-        let options = options.collect::<Result<Vec<_>>>()?;
-        let mut options: Vec<&CStr> = options.iter().map(CString::as_c_str).collect();
-        if !self.compiler.may_use_driver {
-            options.extend(linker.library.driverless_options());
-        }
-        let run = || {
-            let mut link = Link::create(&linker.library, &options)?;
-            let added = units.iter().try_for_each(|unit| {
-                // SAFETY: NVRTC made the code, or it is text with a NUL. The thread is new.
-                unsafe { link.add(unit.format, unit.image.bytes(), &unit.c_name) }
-            });
-            let image = added.and_then(|()| link.complete());
-            let image = image.map_err(|error| (error, link.error_log().unwrap_or_default()))?;
-            let log = link.info_log().unwrap_or_default().trim_end().to_owned();
-            Ok(Output { image, symbols: HashMap::new(), log })
-        };
-        let outcome: Result<_, (nvjitlink::Error, String)> = thread::scope(|scope| {
-            let thread = thread::Builder::new().stack_size(STACK).spawn_scoped(scope, run)?;
-            Ok::<_, Error>(thread.join().unwrap_or_else(|payload| panic::resume_unwind(payload)))
-        })?;
-        outcome.map_err(|(cause, log)| {
+    fn run(&self, linker: &FoundLinker, units: &Units, options: &[String]) -> Result<Output> {
+        self.compiler.check_clashes(linker, units, self.target)?;
+        let all = Vec::from_iter(units.iter());
+        link_on_new_thread(self.compiler, linker, &all, options)?.map_err(|(cause, log)| {
             let failure = format!("{} did not link for {}", units.names(), self.target);
             let log = log.trim_end().to_owned();
             refused(CompileError { failure, cause, log, advice: units.missing() })
         })
     }
+}
+
+/// nvJitLink leaves state in the thread that can crash its next link there. The inner error is the
+/// linker's, with its log.
+pub(super) fn link_on_new_thread(
+    compiler: &Compiler,
+    linker: &FoundLinker,
+    units: &[&Unit],
+    options: &[String],
+) -> Result<Result<Output, (nvjitlink::Error, String)>> {
+    let options = options.iter().map(|option| c_string("an option", option));
+    let options = options.collect::<Result<Vec<_>>>()?;
+    let mut options: Vec<&CStr> = options.iter().map(CString::as_c_str).collect();
+    if !compiler.may_use_driver {
+        options.extend(linker.library.driverless_options());
+    }
+    let run = || {
+        let mut link = Link::create(&linker.library, &options)?;
+        let added = units.iter().try_for_each(|unit| {
+            // SAFETY: the image's sizes have been checked, and text has a NUL. The thread is new.
+            unsafe { link.add(unit.format, unit.image.bytes(), &unit.c_name) }
+        });
+        let image = added.and_then(|()| link.complete());
+        let image = image.map_err(|error| (error, link.error_log().unwrap_or_default()))?;
+        let log = link.info_log().unwrap_or_default().trim_end().to_owned();
+        Ok(Output { image, symbols: HashMap::new(), log })
+    };
+    thread::scope(|scope| {
+        let thread = thread::Builder::new().stack_size(STACK).spawn_scoped(scope, run)?;
+        Ok(thread.join().unwrap_or_else(|payload| panic::resume_unwind(payload)))
+    })
 }
 
 impl fmt::Debug for Linker<'_> {

@@ -2,8 +2,10 @@
 
 #[cfg(feature = "compile-cache")]
 mod cache;
+mod clashes;
 mod compiled;
 mod compiler;
+mod cuda_header;
 mod error;
 mod find;
 mod headers;

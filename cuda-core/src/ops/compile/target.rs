@@ -72,6 +72,11 @@ impl Target {
         }
     }
 
+    /// The 90 of `sm_90`.
+    pub(super) fn number(self) -> u32 {
+        self.architecture.major * 10 + self.architecture.minor
+    }
+
     /// Whether machine code for this target can be part of a link for `output`.
     pub(super) fn links_into(self, output: Self) -> bool {
         self.architecture == output.architecture

@@ -13,7 +13,9 @@ mod tensor_map;
 pub use argument::{ArgumentList, Indirect, KernelArgument, KernelArguments};
 pub use function::Kernel;
 pub use grid::Grid;
-pub(super) use image::{Format as ImageFormat, HOW_TO_LINK, Image, linking_advice};
+#[cfg(feature = "link-objects")]
+pub(super) use image::packed;
+pub(super) use image::{Format as ImageFormat, HOW_TO_LINK, Image, is_packed, linking_advice};
 pub use module::Module;
 pub(crate) use stored::StoredLaunch;
 pub use tensor_map::{TensorArgument, TensorElement, TensorMap, TensorMapBuilder};

@@ -137,7 +137,7 @@ impl Compiler {
 
 pub(in crate::ops::compile) fn inputs_of_link(
     linker: &FoundLinker,
-    units: &Units<'_>,
+    units: &Units,
     options: &[String],
 ) -> Option<Inputs> {
     let mut hasher = begin("link", linker.build.as_ref(), options)?;

@@ -46,7 +46,8 @@ pub(super) fn check(image: Bytes<'_>) -> Result<Outline> {
     let sections = sections(image, header)?;
     let names = strings(&sections, header.shstrndx(LE, image.0).ok())?;
     let is_relocatable = header.e_type(LE) == elf::ET_REL;
-    let mut outline = Outline { is_relocatable, ..Outline::default() };
+    let mut outline =
+        Outline { is_relocatable, architecture: Some(architecture(image)?), ..Outline::default() };
     for Section { header, contents } in &sections {
         let name = name_at(names, header.sh_name(LE))?;
         if header.sh_type(LE) == elf::SHT_SYMTAB {
@@ -73,6 +74,15 @@ pub(super) fn check(image: Bytes<'_>) -> Result<Outline> {
     }
     outline.undefined.retain(|symbol| !is_the_drivers(symbol));
     Ok(outline)
+}
+
+/// It is one byte of the ELF header's flags. Version 8 of NVIDIA's format moved it from the first to
+/// the second.
+fn architecture(image: Bytes<'_>) -> Result<u32> {
+    const ABI_VERSION: u64 = 8;
+    const FLAGS: u64 = 48;
+    let place = FLAGS + u64::from(image.number(ABI_VERSION, 1)? >= 8);
+    Ok(image.number(place, 1)? as u32)
 }
 
 fn text(name: &[u8]) -> Option<String> {

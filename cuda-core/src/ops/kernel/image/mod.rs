@@ -5,6 +5,8 @@
 mod cubin;
 mod fatbin;
 mod outline;
+#[cfg(feature = "link-objects")]
+pub(in crate::ops) mod packed;
 mod ptx;
 
 pub(in crate::ops) use outline::{Declared, HOW_TO_LINK, Outline, linking_advice};
@@ -67,6 +69,18 @@ impl Image {
     pub(super) fn terminated(&self) -> &[u8] {
         bytemuck::cast_slice(&self.words)
     }
+}
+
+/// Whether it is a fatbin, an object file for the host, or an archive.
+pub(in crate::ops) fn is_packed(file: &[u8]) -> bool {
+    let magics = [fatbin::MAGIC, b"!<arch>\n", b"!<thin>\n"];
+    is_host_object(file) || magics.iter().any(|magic| file.starts_with(magic))
+}
+
+fn is_host_object(file: &[u8]) -> bool {
+    const MACHINE: u64 = 18;
+    let is_cuda = |machine| machine == u64::from(object::elf::EM_CUDA.0);
+    file.starts_with(cubin::MAGIC) && Bytes(file).number(MACHINE, 2).is_ok_and(|it| !is_cuda(it))
 }
 
 pub(super) fn needs_linking(reason: &str) -> Error {

@@ -18,6 +18,8 @@ pub(in crate::ops) struct Outline {
     pub(in crate::ops) kernels: HashMap<String, Declared>,
     /// Whether it is a cubin made for a linker, or PTX that declares what others define.
     pub(in crate::ops) is_relocatable: bool,
+    /// For a cubin, the 90 of `sm_90`.
+    pub(in crate::ops) architecture: Option<u32>,
     /// The symbols that it uses, and that neither it nor the driver defines.
     pub(in crate::ops) undefined: Vec<String>,
     /// The symbols that it defines for others, and that no other unit of a link may define.

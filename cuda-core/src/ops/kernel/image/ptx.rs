@@ -42,6 +42,7 @@ pub(super) fn outline(ptx: &str) -> Outline {
     Outline {
         kernels,
         is_relocatable: !undefined.is_empty(),
+        architecture: None,
         undefined,
         exported: symbols(".visible"),
         weak: [symbols(".weak"), symbols(".common")].concat(),

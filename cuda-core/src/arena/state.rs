@@ -245,6 +245,12 @@ impl ArenaState {
 
     pub(super) fn shortage(&mut self, mode: Mode, bytes: usize) -> Shortage {
         let mut usage = self.usage(mode);
+        if mode == Mode::Graphs {
+            // What an open capture's other branches have freed, its replays will still be using.
+            let idle = self.spaces.iter().map(|space| space.idle.bytes()).sum::<u64>() as usize;
+            usage.live += usage.cached.saturating_sub(idle);
+            usage.cached = usage.cached.min(idle);
+        }
         usage.live += self.reserved.used_by_others();
         Shortage::of_memory(mode.name(), bytes, usage)
     }

@@ -1,6 +1,6 @@
 //! Which branches and bodies of a graph share temporaries.
 
-use cuda_core::{Buffer, Graph, GraphPool, MIB, MemoryResource, Result, Stream};
+use cuda_core::{Buffer, Graph, GraphPool, MIB, MemoryResource, OutOfMemoryCause, Result, Stream};
 use cuda_test_utils::{Rig, require, rig};
 use rstest::rstest;
 
@@ -110,7 +110,8 @@ fn forks_that_run_at_once_stay_apart_and_fill_a_cap_exactly(
         branches.iter().try_for_each(|branch| root.wait(branch))
     };
     options.clone().capture(|root| (0..8).try_for_each(|_| round(root, 4)))?.replay(&stream)?;
-    assert!(options.capture(|root| round(root, 5)).unwrap_err().out_of_memory().is_some());
+    let error = options.capture(|root| round(root, 5)).unwrap_err();
+    assert_eq!(error.out_of_memory().unwrap().cause, OutOfMemoryCause::CapReached, "{error}");
     Ok(())
 }
 

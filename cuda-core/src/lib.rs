@@ -31,8 +31,8 @@ pub use context::AddressSpace;
 pub use cuda_driver::{
     self as driver, Access, Advice, ClusterScheduling, ComputeCapability, CopyHints,
     DeviceAttribute, DeviceId, DevicePtr, Dim3, Driver, FunctionAttribute as KernelAttribute,
-    HandleTypes, Interleave, L2Promotion, Limit, Location, ManagedAdvice, MemoryInfo, NodeKind,
-    NumaNode, Occupancy, ReusePolicy, StreamPriority, Swizzle, Uuid, Version,
+    GpuProcess, HandleTypes, Interleave, L2Promotion, Limit, Location, ManagedAdvice, MemoryInfo,
+    NodeKind, NumaNode, Occupancy, ReusePolicy, StreamPriority, Swizzle, Uuid, Version,
 };
 #[cfg(feature = "safetensors")]
 pub use ext::safetensors;

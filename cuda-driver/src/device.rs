@@ -34,7 +34,8 @@ impl DeviceId {
     }
 }
 
-/// Names a device on any machine. It prints as `nvidia-smi` prints it.
+/// Names a device on any machine. It prints as `nvidia-smi` prints a GPU's, which for a MIG instance
+/// begins with `MIG` instead.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Uuid(pub [u8; 16]);
 

@@ -16,6 +16,7 @@ use crate::host_memory::HostProbe;
 use crate::log::{self, Listener};
 use crate::open_captures::OpenCaptures;
 use crate::pool::Gate;
+use crate::processes::ProcessProbe;
 use crate::{Error, Result, Version, callback, closing};
 
 /// A loaded and initialised driver. Clones are equal, and share one function table.
@@ -41,6 +42,7 @@ struct Loaded {
     lineage: Lineage,
     drop_hook: DropHook,
     host_probe: HostProbe,
+    process_probe: ProcessProbe,
     gate: Gate,
     open_captures: OpenCaptures,
     green_contexts: GreenContexts,
@@ -118,6 +120,7 @@ impl Driver {
             lineage,
             drop_hook,
             host_probe,
+            process_probe: ProcessProbe::default(),
             gate,
             open_captures,
             green_contexts,
@@ -205,6 +208,10 @@ impl Driver {
 
     pub(crate) fn drop_hook(&self) -> &DropHook {
         &self.0.drop_hook
+    }
+
+    pub(crate) fn process_probe(&self) -> &ProcessProbe {
+        &self.0.process_probe
     }
 
     pub(crate) fn host_probe(&self) -> &HostProbe {

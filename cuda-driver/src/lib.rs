@@ -39,6 +39,7 @@ pub mod nvrtc;
 mod open_captures;
 mod peer;
 mod pool;
+mod processes;
 #[cfg(target_os = "linux")]
 mod share;
 mod stream;
@@ -82,6 +83,7 @@ pub use module::{
 };
 pub use peer::Reach;
 pub use pool::{MemoryPool, PoolCounter, PoolLimit, PoolProperties, ReusePolicy};
+pub use processes::{GpuProcess, ProcessListError};
 #[cfg(target_os = "linux")]
 pub use share::ShareHandle;
 pub use stream::{Stream, StreamFlags, StreamPriority};

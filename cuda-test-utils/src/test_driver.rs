@@ -138,6 +138,7 @@ impl TestDriver {
         let made = Self { driver: unsafe { Driver::from_api(api)? }, backend };
         if let Some(machine) = made.machine() {
             machine.stand_in_for_host(&made.driver);
+            machine.stand_in_for_nvml(&made.driver);
             machine.watch_placeholders_of(&made.driver);
         }
         Ok(made)

@@ -29,7 +29,7 @@ pub use oom::{
     AddressHolder, Holder, MemoryHolder, MemoryReport, MemoryStats, OutOfMemory, OutOfMemoryCause,
     Site, Usage,
 };
-pub(crate) use oom::{Evidence, Refuser, Shortage};
+pub(crate) use oom::{Evidence, OtherProcesses, Refuser, Shortage};
 pub(crate) use rank::{HeldRank, Rank, holds_leaf_lock, holds_lock};
 pub(crate) use sync::ThreadKey;
 pub(crate) use trace::slow_path;

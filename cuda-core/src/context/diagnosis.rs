@@ -7,7 +7,8 @@ use cuda_driver::{Context, Location};
 
 use super::{DeviceState, Entered};
 use crate::base::{
-    Error, Evidence, Mutex, OutOfMemory, Rank, Refuser, Result, Shortage, call_hook,
+    Error, Evidence, Mutex, OtherProcesses, OutOfMemory, OutOfMemoryCause, Rank, Refuser, Result,
+    Shortage, call_hook,
 };
 use crate::ext::record::SharedLog;
 
@@ -162,6 +163,9 @@ impl DeviceState {
         let mut report = OutOfMemory::new(&evidence, self.ledger().holders());
         if refuser == Refuser::Host {
             report.host_available = self.driver().host_memory().map(|host| host.allowed);
+        }
+        if matches!(report.cause, OutOfMemoryCause::DeviceFull | OutOfMemoryCause::Undetermined) {
+            report.processes = OtherProcesses::on(self.context(entered).device());
         }
         report.memory_holders = self.memory_holders(entered);
         let Listeners { hook, recorder } = self.observers().set.lock().clone();

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Device;
-use crate::base::{AddressHolder, MemoryReport, OutOfMemory, Result};
+use crate::base::{AddressHolder, MemoryReport, OtherProcesses, OutOfMemory, Result};
 use crate::context::{AddressSpace, Drops};
 
 impl Device {
@@ -27,9 +27,10 @@ impl Device {
         let gpu = self.gpu();
         let entered = &gpu.enter()?;
         gpu.shared().settle(Drops::All);
-        gpu.call(entered, |_| {
+        gpu.call(entered, |context| {
+            let processes = OtherProcesses::on(context.device());
             gpu.memory_info(entered)
-                .map(|device| MemoryReport::new(device, gpu.memory_holders(entered)))
+                .map(|device| MemoryReport::new(device, gpu.memory_holders(entered), processes))
         })
     }
 

@@ -1,6 +1,7 @@
 //! The recorder, and what it writes.
 
 mod csv;
+mod processes;
 mod recording;
 mod report;
 mod snapshot;

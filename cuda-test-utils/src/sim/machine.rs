@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
-use cuda_driver::{Driver, HostMemory};
+use cuda_driver::{Driver, GpuProcess, HostMemory};
 use cuda_sys::DriverApi;
 
 use super::call::{Binder, Shared};
@@ -130,6 +130,19 @@ impl Machine {
     /// How many descriptors that this machine exported, or copies of them, this process has open.
     pub fn open_descriptors(&self) -> usize {
         lock(&self.shared.state).exports.open().len()
+    }
+
+    /// Has `driver` list this process, and one more that stands for all others.
+    pub(crate) fn stand_in_for_nvml(&self, driver: &Driver) {
+        // Linux gives no process this id.
+        const OTHER_ID: u32 = 1 << 22;
+        let shared = self.shared.clone();
+        driver.set_process_probe(move |_| {
+            let taken = lock(&shared.state).space.device_taken as usize;
+            let own = GpuProcess::new(std::process::id(), None, None);
+            let other = GpuProcess::new(OTHER_ID, Some("another program".into()), Some(taken));
+            Ok([own].into_iter().chain((taken > 0).then_some(other)).collect())
+        });
     }
 
     /// Has `driver` take the host's figures from this machine. Unless that has a limit or an

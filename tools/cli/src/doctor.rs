@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::io::{self, Write};
 
 use clap::Args;
-use cuda_core::{Device, DeviceAttribute, Driver, GIB, Result, Version};
+use cuda_core::{Device, DeviceAttribute, Driver, GIB, GpuProcess, Result, Version};
 use serde_json::{Map, Value, json};
 
 use crate::Status;
@@ -116,6 +116,7 @@ impl Section {
         self.plain("compute_capability", "compute capability", device.compute_capability()?);
         let text = format!("{} free of {}", gib(memory.free), gib(memory.total));
         self.row("memory", json!({ "free": memory.free, "total": memory.total }), "memory", text);
+        self.describe_processes(device);
         for (key, name, attribute) in CAPABILITIES {
             let has = device.supports(attribute)?;
             self.row(key, has, name, if has { "yes" } else { "no" });
@@ -135,6 +136,28 @@ impl Section {
         };
         self.row("address_space_headroom", space.headroom, "address-space headroom", text);
         Ok(())
+    }
+
+    /// A host without NVML is no finding, since CUDA works there.
+    fn describe_processes(&mut self, device: &Device) {
+        const KEY: &str = "other_processes";
+        const NAME: &str = "other processes";
+        let processes = match device.context().device().other_processes() {
+            Ok(processes) => processes,
+            Err(error) => return self.row(KEY, Value::Null, NAME, format!("unknown ({error})")),
+        };
+        let mut objects = Vec::new();
+        let mut lines = processes.len().to_string();
+        for GpuProcess { id, name, bytes, may_be_this_one, .. } in processes {
+            let held = bytes.map_or_else(|| "an unknown amount".to_owned(), gib);
+            let program = name.as_ref().map(|name| format!(" {name:?}")).unwrap_or_default();
+            let doubt = if may_be_this_one { " (may be this one)" } else { "" };
+            lines += &format!("\n    {held} held by process {id}{program}{doubt}");
+            objects.push(json!({
+                "id": id, "name": name, "bytes": bytes, "may_be_this_one": may_be_this_one
+            }));
+        }
+        self.row(KEY, objects, NAME, lines);
     }
 }
 

@@ -2,11 +2,13 @@
 
 mod holder;
 mod memory_report;
+mod processes;
 mod report;
 mod verdict;
 
 pub use holder::{AddressHolder, Holder, MemoryHolder, Site};
 pub use memory_report::MemoryReport;
+pub(crate) use processes::OtherProcesses;
 pub use report::OutOfMemory;
 use report::Size;
 pub use verdict::OutOfMemoryCause;

@@ -4,10 +4,12 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::fmt;
 
-use cuda_driver::MemoryInfo;
+use cuda_driver::{GpuProcess, MemoryInfo};
 
 use super::verdict::Evidence;
-use super::{AddressHolder, Holder, MemoryHolder, OutOfMemoryCause as Cause, Usage};
+use super::{
+    AddressHolder, Holder, MemoryHolder, OtherProcesses, OutOfMemoryCause as Cause, Usage,
+};
 use crate::base::KIB;
 
 /// Why a request for memory failed, with the figures behind that, in bytes. Its message ends with
@@ -51,6 +53,7 @@ pub struct OutOfMemory {
     pub holders: Vec<Holder>,
     /// The holders that a [`MemoryReport`](crate::MemoryReport) lists, largest first.
     pub memory_holders: Vec<MemoryHolder>,
+    pub(crate) processes: OtherProcesses,
 }
 
 impl OutOfMemory {
@@ -68,7 +71,13 @@ impl OutOfMemory {
             address_holders,
             holders: Vec::new(),
             memory_holders: Vec::new(),
+            processes: OtherProcesses::default(),
         }
+    }
+
+    /// If the device may have been full, as [`MemoryReport::other_processes`](crate::MemoryReport::other_processes).
+    pub fn other_processes(&self) -> &[GpuProcess] {
+        self.processes.get()
     }
 
     /// What to do about it.
@@ -168,6 +177,7 @@ impl fmt::Display for OutOfMemory {
         self.holders.iter().try_for_each(|holder| write!(f, "\n  held: {holder}"))?;
         let memory = self.memory_holders.iter().map(|holder| (holder.title(), holder.bytes()));
         write_holders(f, "memory: ", memory)?;
+        self.processes.write(f, "memory: ")?;
         let addresses =
             self.address_holders.iter().map(|holder| (holder.name.into(), holder.bytes));
         write_holders(f, "address space: ", addresses)?;

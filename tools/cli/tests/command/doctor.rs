@@ -29,6 +29,7 @@ fn it_reports_the_real_driver_or_why_there_is_none(folder: Folder) {
 fn a_broken_device_is_a_finding_and_hides_no_other() {
     let machine = Machine::builder().devices(2).memory(8 * GIB).without(Capability::Managed);
     let machine = machine.driver_version(DriverVersion::V12_2).build();
+    machine.set_memory_of_other_processes(GIB);
     let driver = TestDriver::simulated(machine.clone()).unwrap();
     machine.calls().fail_once("cuDevicePrimaryCtxRetain", ErrorCode::OUT_OF_MEMORY);
     let arguments = Doctor::augment_args(Command::new("doctor")).get_matches_from(["", "--json"]);
@@ -39,5 +40,6 @@ fn a_broken_device_is_a_finding_and_hides_no_other() {
     assert_eq!([&driver["pool_caps"], &driver["managed_pools"]], [true, false]);
     assert!(broken["error"].as_str().unwrap().contains("cuDevicePrimaryCtxRetain"), "{broken}");
     assert_eq!([&sound["virtual_memory"], &sound["managed_memory"]], [true, false]);
+    assert_eq!(sound["other_processes"][0]["bytes"], GIB);
     assert_eq!([&sound["memory"]["total"], &sound["uncapped_pool_cost"]], [8 * GIB, 16 * GIB]);
 }

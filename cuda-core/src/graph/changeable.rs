@@ -73,6 +73,17 @@ impl NodeWork {
         }
     }
 
+    /// Only the driver knows which memory is plain, since any may have come from another library.
+    fn explain_refusal(&self, error: Error) -> Error {
+        if !matches!(self, Self::Copy { .. }) || error.kind() != ErrorKind::InvalidArgument {
+            return error;
+        }
+        error.about(
+            "the driver does not change a copy between plain device memory and an arena's, a pool's \
+             or a virtual buffer's; use the same sort of resource, or capture the graph again",
+        )
+    }
+
     /// # Safety
     /// The work has been checked for this stream, and its uses of memory are declared.
     unsafe fn queue(&self, stream: &cuda_driver::Stream) -> cuda_driver::Result<()> {
@@ -189,7 +200,8 @@ impl Executable {
                 let context = gpu.context_of(&entered, stream.queue().green())?;
                 let mut exec = GraphExec::borrow_raw(&context, exec);
                 let mut set = || Ok(work.with_params(|params| exec.set_params(raw, params))?);
-                mappings.explain(set().or_else(|error| gpu.recover(error, GRAPH, &mut set)))
+                let outcome = set().or_else(|error| gpu.recover(error, GRAPH, &mut set));
+                mappings.explain(outcome.map_err(|error| work.explain_refusal(error)))
             }
         })?;
         if let NodeWork::Launch(launch) = &work {

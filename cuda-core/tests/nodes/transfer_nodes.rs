@@ -63,23 +63,31 @@ fn a_copy_takes_any_length_once_its_old_memory_is_gone(
 }
 
 #[rstest]
-fn a_copy_moves_between_device_resources(rig: Rig) -> Result<()> {
+fn a_copy_moves_between_device_resources_unless_just_one_is_plain(rig: Rig) -> Result<()> {
     let stream = rig.device().new_stream()?;
     let pool = Pool::builder(stream.device()).cap(32 * MIB).build()?;
     let sources = [
         stream.upload(&[0u32; LEN])?,
         stream.upload_in(&pool, &[1; LEN])?,
         stream.upload_in(&PlainDevice::new(), &[2; LEN])?,
+        stream.upload_in(&PlainDevice::new(), &[3; LEN])?,
     ];
+    let is_plain = |index: usize| index >= 2;
     let mut target = stream.zeros(LEN)?;
-    for first in &sources {
-        let (mut graph, node) =
-            Graph::builder(stream.device()).capture_with(|it| it.copy_node(first, &mut target))?;
-        for (source, value) in sources.iter().zip(0..) {
-            graph.set_copy_source(node, source)?;
-            graph.replay(&stream)?;
-            assert_eq!(stream.download(&target)?, [value; LEN]);
+    for (old, new) in (0..4).flat_map(|old| (0..4).map(move |new| (old, new))) {
+        let mut updated =
+            Graph::capture(stream.device(), |it| it.copy(&sources[old], &mut target))?;
+        let is_allowed = is_plain(old) == is_plain(new);
+        assert_eq!(updated.update(|it| it.copy(&sources[new], &mut target)).is_ok(), is_allowed);
+
+        let (mut graph, node) = Graph::builder(stream.device())
+            .capture_with(|it| it.copy_node(&sources[old], &mut target))?;
+        let outcome = graph.set_copy_source(node, &sources[new]);
+        if !is_allowed {
+            assert_refused(outcome, ErrorKind::InvalidArgument, "same sort of resource");
         }
+        graph.replay(&stream)?;
+        assert_eq!(stream.download(&target)?, [if is_allowed { new } else { old } as u32; LEN]);
     }
     Ok(())
 }

@@ -9,6 +9,7 @@ use super::graph_node::{has_loop_beside_condition, mixes_contexts};
 use super::graph_params::keep_disabled;
 use super::prelude::*;
 use crate::sim::model::capture::Node;
+use crate::sim::model::memory::Memory;
 
 const AUTO_FREE_ON_LAUNCH: u64 = 1;
 const SAME: Update = Update::CU_GRAPH_EXEC_UPDATE_SUCCESS;
@@ -207,26 +208,37 @@ fn enqueue(c: &mut Call<'_>, lane: LaneId, node: &Node) -> Res {
     if let Work::RecordEvent(event) = node.work { c.record_now(event, lane) } else { Ok(()) }
 }
 
-fn compare(old: &[Node], new: &[Node]) -> Update {
+fn compare(memory: &Memory, old: &[Node], new: &[Node]) -> Update {
     let pairs = || old.iter().zip(new);
     if old.len() != new.len() || pairs().any(|(old, new)| old.after != new.after) {
         Update::CU_GRAPH_EXEC_UPDATE_ERROR_TOPOLOGY_CHANGED
     } else if pairs().any(|(old, new)| discriminant(&old.work) != discriminant(&new.work)) {
         Update::CU_GRAPH_EXEC_UPDATE_ERROR_NODE_TYPE_CHANGED
     } else {
-        let mut results = pairs().map(|(old, new)| compare_inside(old, new));
+        let mut results = pairs().map(|(old, new)| compare_inside(memory, old, new));
         results.find(|&result| result != SAME).unwrap_or(SAME)
     }
 }
 
-fn compare_inside(old: &Node, new: &Node) -> Update {
-    if let (Work::Conditional(old), Work::Conditional(new)) = (&old.work, &new.work)
-        && (old.kind, old.bodies.len()) != (new.kind, new.bodies.len())
-    {
+fn compare_inside(memory: &Memory, old: &Node, new: &Node) -> Update {
+    let may_change = match (&old.work, &new.work) {
+        (Work::Conditional(old), Work::Conditional(new)) => {
+            (old.kind, old.bodies.len()) == (new.kind, new.bodies.len())
+        }
+        (Work::Copy { from, to, .. }, Work::Copy { from: new_from, to: new_to, .. }) => {
+            let sides = [(from, new_from), (to, new_to)];
+            sides.into_iter().all(|(old, new)| memory.may_replace(old, new, Engine::Copy(0)))
+        }
+        _ => true,
+    };
+    if !may_change {
         return Update::CU_GRAPH_EXEC_UPDATE_ERROR_PARAMETERS_CHANGED;
     }
     let pairs = old.inner_graphs().into_iter().zip(new.inner_graphs());
-    pairs.map(|(old, new)| compare(&old, &new)).find(|&result| result != SAME).unwrap_or(SAME)
+    pairs
+        .map(|(old, new)| compare(memory, &old, &new))
+        .find(|&result| result != SAME)
+        .unwrap_or(SAME)
 }
 
 pub(super) fn update_v1(
@@ -236,13 +248,14 @@ pub(super) fn update_v1(
     error_node: Ptr<CUgraphNode>,
     out: Ptr<Update>,
 ) -> Res {
-    let (mut graph, exec) = (c.graph(source)?, c.exec(handle)?);
-    let result = compare(&exec.graph.nodes, &graph.nodes);
+    let mut graph = c.graph(source)?;
+    let old = c.exec(handle)?.graph.nodes.clone();
+    let result = compare(&c.memory, &old, &graph.nodes);
     error_node.offer(std::ptr::null_mut());
     out.put(result)?;
     require(result == SAME, GRAPH_EXEC_UPDATE_FAILURE)?;
-    keep_disabled(&exec.graph.nodes, &mut Vec::new(), &mut graph.nodes);
-    exec.graph = graph;
+    keep_disabled(&old, &mut Vec::new(), &mut graph.nodes);
+    c.exec(handle)?.graph = graph;
     Ok(())
 }
 

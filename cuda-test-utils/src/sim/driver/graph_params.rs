@@ -5,6 +5,7 @@ use super::prelude::*;
 use crate::sim::lock;
 use crate::sim::model::capture::Node;
 use crate::sim::model::conditional::Conditional;
+use crate::sim::model::memory::Memory;
 use crate::sim::model::work::{Operand, Shape};
 
 /// The parameters of one kind of node.
@@ -69,18 +70,25 @@ impl Call<'_> {
         let context = self.current()?;
         let device = self.device_of(context)?;
         self.memory.check(address, shape.row_bytes, mode, engine(device))?;
-        let device_of = |address| {
-            self.memory.find(address).map(|region| match region.place {
-                Place::Device(device) => Some(device),
-                _ => None,
-            })
+        let new = Operand::Tracked { address, pitch: 0 };
+        require(self.memory.may_replace(old, &new, engine(device)), INVALID_VALUE)?;
+        Ok(new)
+    }
+}
+
+impl Memory {
+    /// Whether a node may be changed from one operand to the other. They are on the same device, or both
+    /// on the host. A copy also tells a context's own device memory from a pool's or a mapping's.
+    pub(super) fn may_replace(&self, old: &Operand, new: &Operand, engine: Engine) -> bool {
+        let class = |operand: &Operand| {
+            let Operand::Tracked { address, .. } = operand else { return Some(None) };
+            let region = self.find(*address)?;
+            let Place::Device(device) = region.place else { return Some(None) };
+            let is_of_context = matches!(region.origin, Origin::Linear | Origin::Global);
+            Some(Some((device, is_of_context && matches!(engine, Engine::Copy(_)))))
         };
-        let was_on = match old {
-            Operand::Tracked { address, .. } => device_of(*address),
-            Operand::Untracked { .. } => Some(None),
-        };
-        require(was_on.is_none() || was_on == device_of(address), INVALID_VALUE)?;
-        Ok(Operand::Tracked { address, pitch: 0 })
+        // The old memory may be gone.
+        class(old).is_none_or(|old| Some(old) == class(new))
     }
 }
 

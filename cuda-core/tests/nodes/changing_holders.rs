@@ -1,8 +1,9 @@
 //! Seeded graphs that come, change and go over a few buffers, beside direct uses on several streams.
 //! The simulator reports a missing wait, and the data is checked against the CPU.
 
-use cuda_core::{Buffer, Graph, LaunchNode, Result};
-use cuda_test_utils::{Rig, rig};
+use cuda_core::{Buffer, Graph, LaunchNode, Result, Stream};
+use cuda_test_utils::kernels::Kernels;
+use cuda_test_utils::{Latch, Rig, rig};
 use fastrand::Rng;
 use rstest::rstest;
 
@@ -19,55 +20,99 @@ fn any_operands(random: &mut Rng) -> Operands {
     [from, (from + random.usize(1..CELLS)) % CELLS]
 }
 
+struct Held {
+    graph: Graph,
+    nodes: Vec<(LaunchNode, Operands)>,
+    /// Dropping it would wait for its replay.
+    is_running: bool,
+}
+
+struct World<'a> {
+    random: Rng,
+    kernels: &'a Kernels,
+    cells: Vec<Buffer<u32>>,
+    model: [u32; CELLS],
+    graphs: Vec<Held>,
+    /// A copy of a cell's first word, and what that must hold.
+    reads: Vec<(Buffer<u32>, u32)>,
+}
+
+impl World<'_> {
+    fn step(&mut self, on: &Stream) -> Result<()> {
+        let Self { random, kernels, cells, model, graphs, reads } = self;
+        let cell = random.usize(..CELLS);
+        let count = graphs.len();
+        match (random.u8(..20), random.choice(&mut *graphs)) {
+            (0..3, _) if count < 4 => {
+                let (graph, nodes) = Graph::builder(on.device()).capture_with(|capture| {
+                    let record = |_| {
+                        let operands = any_operands(random);
+                        let [from, to] = cells.get_disjoint_mut(operands).unwrap();
+                        Ok((record_double(capture, kernels, from, to)?, operands))
+                    };
+                    (0..=cell % 2).map(record).collect::<Result<_>>()
+                })?;
+                graphs.push(Held { graph, nodes, is_running: false });
+            }
+            (0..3, _) => {
+                if let Some(index) = graphs.iter().rposition(|held| !held.is_running) {
+                    graphs.remove(index);
+                }
+            }
+            (3..9, Some(Held { graph, nodes, .. })) => {
+                let (node, operands) = random.choice(nodes).unwrap();
+                *operands = any_operands(random);
+                let [from, to] = cells.get_disjoint_mut(*operands).unwrap();
+                set_double(graph, *node, kernels, from, to)?;
+            }
+            (9..16, Some(held)) => {
+                held.graph.replay(on)?;
+                held.is_running = true;
+                for &(_, [from, to]) in &held.nodes {
+                    model[to] = model[from].wrapping_mul(2);
+                }
+            }
+            (16..18, _) => {
+                let mut word = on.alloc(1)?;
+                on.copy(cells[cell].slice(..1)?, &mut word)?;
+                reads.push((word, model[cell]));
+            }
+            _ => {
+                model[cell] = random.u32(..);
+                on.fill(&mut cells[cell], model[cell])?;
+            }
+        }
+        Ok(())
+    }
+}
+
 #[rstest]
 fn every_use_follows_the_replays_that_held_its_buffer(rig: Rig) -> Result<()> {
     let (stream, kernels) = set_up(&rig)?;
-    let streams = (0..4).map(|_| stream.fork()).collect::<Result<Vec<_>>>()?;
-    for seed in 0..60 {
-        let mut random = Rng::with_seed(seed);
-        let mut cells =
-            (0..CELLS).map(|_| stream.zeros(LEN)).collect::<Result<Vec<Buffer<u32>>>>()?;
-        let mut model = [0u32; CELLS];
-        let mut graphs: Vec<(Graph, Vec<(LaunchNode, Operands)>)> = Vec::new();
-        for step in 0..120 {
-            let on = random.choice(&streams).unwrap();
-            let cell = random.usize(..CELLS);
-            let count = graphs.len();
-            match (random.u8(..20), random.choice(&mut graphs)) {
-                (0..3, _) if count < 4 => {
-                    graphs.push(Graph::builder(stream.device()).capture_with(|capture| {
-                        let record = |_| {
-                            let operands = any_operands(&mut random);
-                            let [from, to] = cells.get_disjoint_mut(operands).unwrap();
-                            Ok((record_double(capture, &kernels, from, to)?, operands))
-                        };
-                        (0..=step % 2).map(record).collect::<Result<_>>()
-                    })?);
-                }
-                (0, _) => drop(graphs.swap_remove(cell % count)),
-                (1..9, Some((graph, nodes))) => {
-                    let (node, operands) = random.choice(nodes).unwrap();
-                    *operands = any_operands(&mut random);
-                    let [from, to] = cells.get_disjoint_mut(*operands).unwrap();
-                    set_double(graph, *node, &kernels, from, to)?;
-                }
-                (9..16, Some((graph, nodes))) => {
-                    graph.replay(on)?;
-                    for &(_, [from, to]) in nodes.iter() {
-                        model[to] = model[from].wrapping_mul(2);
-                    }
-                }
-                (16, _) => {
-                    assert_eq!(on.download(&cells[cell])?, [model[cell]; LEN], "seed {seed}")
-                }
-                _ => {
-                    model[cell] = step;
-                    on.fill(&mut cells[cell], step)?;
-                }
-            }
+    let streams = (0..8).map(|_| stream.fork()).collect::<Result<Vec<_>>>()?;
+    let mut world = World {
+        random: Rng::with_seed(1),
+        kernels: &kernels,
+        cells: (0..CELLS).map(|_| stream.zeros(LEN)).collect::<Result<_>>()?,
+        model: [0; CELLS],
+        graphs: Vec::new(),
+        reads: Vec::new(),
+    };
+    for round in 0..400 {
+        // The simulator finishes whatever work it is asked about, unless that is held.
+        let latch = rig.machine().map(|_| Latch::hold(&stream));
+        streams.iter().try_for_each(|it| it.wait(&stream))?;
+        for _ in 0..20 {
+            let on = world.random.choice(&streams).unwrap();
+            world.step(on)?;
         }
-        for (cell, value) in cells.iter().zip(model) {
-            assert_eq!(stream.download(cell)?, [value; LEN], "seed {seed}");
+        drop(latch);
+        stream.device().synchronize()?;
+        for (word, expected) in world.reads.drain(..) {
+            assert_eq!(stream.download(&word)?, [expected], "round {round}");
+        }
+        for held in &mut world.graphs {
+            held.is_running = false;
         }
     }
     Ok(())

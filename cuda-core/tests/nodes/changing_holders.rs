@@ -117,3 +117,27 @@ fn every_use_follows_the_replays_that_held_its_buffer(rig: Rig) -> Result<()> {
     }
     Ok(())
 }
+
+#[rstest]
+fn a_reader_is_still_waited_for_once_the_writer_after_it_has_changed(rig: Rig) -> Result<()> {
+    let (stream, kernels) = set_up(&rig)?;
+    let (device, player) = (stream.device(), stream.fork()?);
+    let [ones, mut left, mut right, mut sum, mut spare] =
+        [1; 5].map(|value| stream.upload(&[value; LEN]).unwrap());
+    let mut reader = Graph::capture(device, |it| kernels.add_pairs(it, &left, &right, &mut sum))?;
+    let other_reader = Graph::capture(device, |it| it.copy(&right, &mut it.alloc(LEN)?))?;
+    let (mut writer, node) =
+        Graph::builder(device).capture_with(|it| record_double(it, &kernels, &ones, &mut left))?;
+    reader.upload(&player)?;
+    writer.upload(&player)?;
+    let latch = Latch::hold(&player);
+    reader.replay(&player)?;
+    writer.replay(&player)?;
+    // After these, the reader alone holds both of its inputs, and they are ordered as one.
+    set_double(&mut writer, node, &kernels, &ones, &mut spare)?;
+    drop(other_reader);
+    stream.fill(&mut right, 9)?;
+    latch.assert_blocks(|| stream.synchronize())?;
+    assert_eq!(stream.download(&sum)?, [2; LEN]);
+    Ok(())
+}

@@ -1,7 +1,7 @@
 //! The other processes on a device, in a report or an error.
 
 use std::fmt;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use cuda_driver::{Device, GpuProcess};
 
@@ -13,19 +13,21 @@ const MOST_NAMED: usize = 8;
 /// They are listed when first needed. NVML takes far longer than an allocation, and most errors are
 /// handled without being read.
 #[derive(Clone, Default)]
-pub(crate) struct OtherProcesses {
-    device: Option<Device>,
+pub(crate) struct OtherProcesses(Option<Arc<LazyList>>);
+
+struct LazyList {
+    device: Device,
     listed: OnceLock<Vec<GpuProcess>>,
 }
 
 impl OtherProcesses {
     pub(crate) fn on(device: &Device) -> Self {
-        Self { device: Some(device.clone()), listed: OnceLock::new() }
+        Self(Some(Arc::new(LazyList { device: device.clone(), listed: OnceLock::new() })))
     }
 
     pub(super) fn get(&self) -> &[GpuProcess] {
-        let list = || self.device.as_ref()?.other_processes().ok();
-        self.listed.get_or_init(|| list().unwrap_or_default())
+        let Some(list) = &self.0 else { return &[] };
+        list.listed.get_or_init(|| list.device.other_processes().unwrap_or_default())
     }
 
     pub(super) fn write(&self, f: &mut fmt::Formatter<'_>, prefix: &str) -> fmt::Result {

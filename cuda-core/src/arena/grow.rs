@@ -226,6 +226,7 @@ impl<'a> Miss<'a> {
         };
         let runs = Vec::from_iter(claim.vacant.iter().map(cut));
         let mut spare = Vec::new();
+        let turn = moving.is_some().then(|| arena.moving.exclusive());
         let unmapped = moving.map_or(Ok(0), |moving| {
             spare = moving.keep_for(runs.iter().flatten().map(length));
             let kept = moving.bytes().min(bytes);
@@ -234,7 +235,7 @@ impl<'a> Miss<'a> {
         });
         let map = |run: &Vec<Span>| arena.map(entered, &addresses, run, &grants, &mut spare);
         let runs: Result<Vec<MappedRun>> = unmapped.and_then(|_| runs.iter().map(map).collect());
-        drop((addresses, spare));
+        drop((addresses, spare, turn));
         let mut state = arena.lock();
         drop(in_flight);
         let error = match runs {

@@ -35,10 +35,16 @@ fn take_free_blocks(
     let mut taken = Taken::default();
     for &region in regions {
         let fit = heap.fit(region, finished);
+        if !fit.has_free_blocks() {
+            continue;
+        }
+        let most = BATCH - taken.blocks;
+        let mut gaps = SmallVec::<[Gap; 8]>::new();
         let blocks = fit.tails().chain(fit.holes(least_hole)).chain(fit.small_heads(least_hole));
-        for gap in SmallVec::<[Gap; 8]>::from_iter(blocks.take(BATCH - taken.blocks)) {
-            fit.split_by_use(&gap, finished, |span, epoch| taken.parts.push((region, span, epoch)));
-            fit.remove(&gap, gap.span.clone());
+        blocks.take(most).for_each(|gap| gaps.push(gap));
+        for gap in &gaps {
+            fit.split_by_use(gap, finished, |span, epoch| taken.parts.push((region, span, epoch)));
+            fit.remove(gap, gap.span.clone());
             taken.blocks += 1;
         }
         fit.shrink_if_empty();

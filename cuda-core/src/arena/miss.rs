@@ -102,8 +102,8 @@ impl<'a> Miss<'a> {
                     state.take_finished_on(stream);
                 }
             }
-            // A stream that keeps missing by itself has paid for moving that much.
-            if run > 1 && state.lend_all(self.arena.slot, self.stream, run.min(64) * 2) {
+            // Each miss in a row pays for moving two more pieces.
+            if state.lend_all(self.arena.slot, self.stream, run.min(64) * 2) {
                 state.borrowers.note_has_all(self.stream.id());
             }
             if let Some(hit) = state.lend_tightest(self.arena.slot, self.stream, self.size) {

@@ -61,6 +61,9 @@ pub(crate) struct ArenaInner {
     pub(super) reserving: [FairRwLock; 3],
     /// Taken for a search of the whole arena, so that those long holds of its lock come in turn.
     pub(super) searching: FairRwLock,
+    /// Held while chunks are moved. The driver makes such calls one at a time anyway, and if moves took turns
+    /// call by call, a large one would wait for many small ones.
+    pub(super) moving: FairRwLock,
     /// Notified when one of [`ArenaState::waiters`] has been served, or has failed.
     pub(super) waiter_left: Condvar,
     /// Never held while memory is mapped or unmapped, or while a stream is asked or waited for.
@@ -131,6 +134,7 @@ impl ArenaInner {
             in_flight: FairRwLock::default(),
             reserving: Default::default(),
             searching: FairRwLock::default(),
+            moving: FairRwLock::default(),
             waiter_left: Condvar::new(),
             state,
         });

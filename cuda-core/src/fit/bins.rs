@@ -63,10 +63,29 @@ impl Bins {
     }
 
     /// Every block of at least `size`, roughly smallest first.
+    #[inline]
     pub(super) fn at_least(&self, nodes: &Nodes, size: u64) -> impl Iterator<Item = NodeId> {
-        std::iter::successors(Some(Bin::of(size)), |&bin| self.occupied_after(bin))
-            .flat_map(|bin| nodes.list(self.head(bin)))
-            .filter(move |&id| nodes[id].size >= size)
+        let mut bin = Bin::of(size);
+        let mut next = self.head(bin);
+        std::iter::from_fn(move || {
+            loop {
+                if next == NodeId::NONE {
+                    bin = self.occupied_after(bin)?;
+                    next = self.head(bin);
+                }
+                let id = next;
+                next = nodes[id].next;
+                if nodes[id].size >= size {
+                    return Some(id);
+                }
+            }
+        })
+    }
+
+    /// False if no block is smaller than `size`.
+    #[inline]
+    pub(super) fn may_have_smaller(&self, size: u64) -> bool {
+        self.occupied_after(Bin::default()).is_some_and(|first| first.0 <= Bin::of(size).0)
     }
 
     #[cold]

@@ -23,6 +23,11 @@ impl Fit {
         self.bytes
     }
 
+    #[inline]
+    pub(crate) fn has_free_blocks(&self) -> bool {
+        self.bins.iter().any(|bins| bins.may_have_smaller(u64::MAX))
+    }
+
     /// Adds free addresses, which join the ranges that they touch.
     pub(crate) fn add(&mut self, span: Span, busy_until: Epoch, finished: Epoch) {
         debug_assert!(!span.is_empty());
@@ -123,15 +128,21 @@ impl Fit {
     /// Like [`Fit::best_gap`], but a tail is as good as a hole. It is for ranges that end at other
     /// owners' memory, and not where more could be mapped.
     pub(crate) fn tightest_gap(&self, size: u64) -> Option<Gap> {
-        let fits = self.bins.iter().filter_map(|bins| bins.good_fit(&self.nodes, size));
-        fits.min_by_key(|&id| self.nodes[id].size)
-            .or_else(|| self.find(size))
-            .map(|id| self.gap(id))
+        self.tightest(size).map(|id| self.gap(id))
     }
 
     #[inline(never)]
     pub(crate) fn allocate_tightest(&mut self, size: u64) -> Option<Placed> {
-        Some(self.carve(self.tightest_gap(size)?.node, size))
+        Some(self.carve(self.tightest(size)?, size))
+    }
+
+    #[inline(always)]
+    fn tightest(&self, size: u64) -> Option<NodeId> {
+        let [holes, tails] = &self.bins;
+        match (holes.good_fit(&self.nodes, size), tails.good_fit(&self.nodes, size)) {
+            (Some(hole), Some(tail)) if self.nodes[tail].size < self.nodes[hole].size => Some(tail),
+            (hole, tail) => hole.or(tail).or_else(|| self.find(size)),
+        }
     }
 
     /// Where [`Fit::allocate`] would put `size` bytes, or else any block that is large enough.
@@ -141,7 +152,8 @@ impl Fit {
 
     /// Every free block of at least `size` bytes: the holes, then the tails, roughly smallest first.
     pub(crate) fn gaps(&self, size: u64) -> impl Iterator<Item = Gap> {
-        let blocks = self.bins.iter().flat_map(move |bins| bins.at_least(&self.nodes, size));
+        let [holes, tails] = &self.bins;
+        let blocks = holes.at_least(&self.nodes, size).chain(tails.at_least(&self.nodes, size));
         blocks.map(|id| self.gap(id))
     }
 
@@ -157,7 +169,9 @@ impl Fit {
 
     /// The holes at the bottoms of ranges, of less than `size` bytes.
     pub(crate) fn small_heads(&self, size: u64) -> impl Iterator<Item = Gap> {
-        let heads = self.starts.values().map(|&fence| self.nodes[fence].above);
+        let may_have_any = self.bins[NodeKind::Hole as usize].may_have_smaller(size);
+        let fences = self.starts.values().take(if may_have_any { usize::MAX } else { 0 });
+        let heads = fences.map(|&fence| self.nodes[fence].above);
         let is_small = move |node: &Node| node.kind == NodeKind::Hole && node.size < size;
         heads.filter(move |&id| is_small(&self.nodes[id])).map(|id| self.gap(id))
     }

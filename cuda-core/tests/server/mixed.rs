@@ -23,7 +23,9 @@ fn held(machine: &Machine) -> (usize, Vec<LeakKind>) {
     let mut objects = Vec::from_iter(machine.leaks().iter().map(|object| object.kind));
     let count = |kind| machine.usage().live(kind);
     assert!(count(LeakKind::Event) <= count(LeakKind::Stream) * SPARE_EVENTS_OF_A_STREAM);
-    objects.retain(|kind| !matches!(kind, LeakKind::PinnedMemory | LeakKind::Event));
+    objects.retain(|kind| {
+        !matches!(kind, LeakKind::RegisteredMemory | LeakKind::PinnedMemory | LeakKind::Event)
+    });
     objects.sort_unstable();
     (machine.usage().device_memory, objects)
 }

@@ -76,4 +76,4 @@ impl From<Blocked> for Error {
 }
 
 const ASLEEP: Blocked =
-    Blocked(ErrorKind::Asleep, "the memory is asleep; wake its arena, pool or weights first");
+    Blocked(ErrorKind::Asleep, "the arena, pool or set of weights is asleep; wake it first");

@@ -15,6 +15,7 @@ mod memory;
 mod ops;
 mod runtime;
 mod sleep;
+mod spill;
 
 pub use alloc::{
     Budget, CapDecided, CapUndecided, CurrentPool, Growth, Metered, MeteredStats, OnPressure,
@@ -42,11 +43,14 @@ pub use ext::{interop, record};
 pub use graph::{ChangeableNode, CopyNode, FillNode, Graph, GraphBuilder, LaunchNode, NodeInfo};
 pub use memory::{Allocation, Buffer, Deallocate, Frozen, MemoryResource, View, ViewMut};
 pub use ops::{
-    ArgumentList, CompileError, Compiled, Compiler, CopyThreads, Flag, Grid, Indirect, Kernel,
-    KernelArgument, KernelArguments, Linker, Module, Program, Rows, Target, TensorArgument,
-    TensorElement, TensorMap, TensorMapBuilder,
+    ArgumentList, CompileError, Compiled, Compiler, CopyThreads, DownloadFuture, Flag, Grid,
+    Indirect, Kernel, KernelArgument, KernelArguments, Linker, Module, Program, Rows, Target,
+    TensorArgument, TensorElement, TensorMap, TensorMapBuilder,
 };
 #[cfg(feature = "compile-cache")]
 pub use ops::{CompileCache, CompileCacheStats};
 pub use runtime::{Completion, Device, Event, Partition, Stream};
 pub use sleep::{HostBackup, Sleep, SleepContents};
+pub use spill::{
+    Resident, ResidentMut, SpillStats, SpillStore, SpillStoreBuilder, Spillable, Tier,
+};

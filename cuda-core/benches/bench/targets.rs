@@ -279,6 +279,38 @@ impl<'a> Judge<'a> {
         }
     }
 
+    fn spilling(&mut self) {
+        for (case, what, rival, goal) in [
+            ("join/warm", "time over its copies'", ("join/warm", "link"), Goal::AtMost(1.15)),
+            ("spill/3MiB", "rate over the link's", ("spill/3MiB", "link"), Goal::AtLeast(0.95)),
+            (
+                "spill/64KiB_x10",
+                "rate over a tenth's",
+                ("spill/64KiB", "ferrule"),
+                Goal::AtLeast(0.9),
+            ),
+            (
+                "spill_disk/write",
+                "rate over the disk's",
+                ("spill_disk/write", "disk"),
+                Goal::AtLeast(0.9),
+            ),
+            (
+                "spill_disk/read",
+                "rate over the disk's",
+                ("spill_disk/read", "disk"),
+                Goal::AtLeast(0.9),
+            ),
+        ] {
+            self.ratio(case, what, self.by_round((case, "ferrule"), rival), Some(1.0), goal);
+        }
+        let [first, warm] = ["join/first", "join/warm"].map(|case| self.value(case, "ferrule"));
+        self.ratio("join/first", "time over a warm run's", first, warm, Goal::AtMost(2.0));
+        if let rate @ Some(_) = self.value("spill/64KiB", "ferrule") {
+            self.figure("spill/64KiB: rate".into(), rate, " GB/s", Goal::AtLeast(25.0));
+        }
+    }
+
     fn serving(&mut self) {
         for (prefix, most) in [("serve_step/", 1.02), ("serve_step_host/", 1.25)] {
             for case in self.cases(prefix) {
@@ -308,5 +340,6 @@ pub(crate) fn judge(rows: &[Row], workloads: &[Workload]) -> Vec<Outcome> {
     judge.loading();
     judge.pinning();
     judge.serving();
+    judge.spilling();
     judge.outcomes
 }

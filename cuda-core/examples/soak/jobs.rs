@@ -13,6 +13,7 @@ use cuda_test_utils::kernels::pattern;
 
 use crate::Outcome;
 use crate::serving::Tenant;
+use crate::spilling::spill;
 use crate::worker::{Patterned, Worker, lock};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -23,32 +24,35 @@ pub(crate) enum Mix {
     Pools,
     /// The model server alone: graphs with every kind of node, partitions, sleep and tight caps.
     Serving,
+    /// Spillable buffers alone: through pinned memory and a file, with cancellations, at a full cap.
+    Spilling,
 }
 
 pub(crate) struct Job {
     pub(crate) name: &'static str,
     /// How often it is drawn in each [`Mix`], relative to the others.
-    weights: [usize; 3],
+    weights: [usize; 4],
     pub(crate) run: fn(&mut Worker<'_>) -> Outcome,
 }
 
-pub(crate) const JOBS: [Job; 16] = [
-    Job { name: "default arena", weights: [24, 0, 0], run: default_arena },
-    Job { name: "capped arena", weights: [24, 1, 0], run: capped_arena },
-    Job { name: "handing over", weights: [12, 2, 0], run: hand_over },
-    Job { name: "pinned cache", weights: [8, 0, 0], run: pinned_cache },
-    Job { name: "upload, download", weights: [6, 0, 0], run: transfer },
-    Job { name: "virtual buffer", weights: [8, 0, 0], run: virtual_buffer },
-    Job { name: "passing stream", weights: [3, 2, 0], run: passing_stream },
-    Job { name: "awaiting", weights: [2, 2, 0], run: awaiting },
-    Job { name: "pool", weights: [2, 9, 0], run: pool },
-    Job { name: "graph", weights: [2, 0, 0], run: graph },
-    Job { name: "virtual export", weights: [2, 0, 0], run: virtual_export },
-    Job { name: "pool export", weights: [1, 5, 0], run: pool_export },
-    Job { name: "sleeping arena", weights: [1, 1, 0], run: sleeping_arena },
-    Job { name: "new stream", weights: [1, 0, 0], run: |worker| worker.replace_stream() },
-    Job { name: "serving", weights: [12, 0, 100], run: serving },
-    Job { name: "passing partition", weights: [1, 0, 1], run: passing_partition },
+pub(crate) const JOBS: [Job; 17] = [
+    Job { name: "default arena", weights: [24, 0, 0, 0], run: default_arena },
+    Job { name: "capped arena", weights: [24, 1, 0, 0], run: capped_arena },
+    Job { name: "handing over", weights: [12, 2, 0, 0], run: hand_over },
+    Job { name: "pinned cache", weights: [8, 0, 0, 0], run: pinned_cache },
+    Job { name: "upload, download", weights: [6, 0, 0, 0], run: transfer },
+    Job { name: "virtual buffer", weights: [8, 0, 0, 0], run: virtual_buffer },
+    Job { name: "passing stream", weights: [3, 2, 0, 0], run: passing_stream },
+    Job { name: "awaiting", weights: [2, 2, 0, 0], run: awaiting },
+    Job { name: "pool", weights: [2, 9, 0, 0], run: pool },
+    Job { name: "graph", weights: [2, 0, 0, 0], run: graph },
+    Job { name: "virtual export", weights: [2, 0, 0, 0], run: virtual_export },
+    Job { name: "pool export", weights: [1, 5, 0, 0], run: pool_export },
+    Job { name: "sleeping arena", weights: [1, 1, 0, 0], run: sleeping_arena },
+    Job { name: "new stream", weights: [1, 0, 0, 0], run: |worker| worker.replace_stream() },
+    Job { name: "serving", weights: [12, 0, 100, 0], run: serving },
+    Job { name: "passing partition", weights: [1, 0, 1, 0], run: passing_partition },
+    Job { name: "spilling", weights: [2, 0, 0, 1], run: spill },
 ];
 
 impl Mix {

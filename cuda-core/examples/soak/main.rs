@@ -8,6 +8,7 @@ mod crash;
 mod figures;
 mod jobs;
 mod serving;
+mod spilling;
 mod worker;
 
 use std::collections::BTreeMap;

@@ -13,6 +13,7 @@ use cuda_test_utils::kernels::Kernels;
 use crate::Outcome;
 use crate::jobs::{Growing, JOBS};
 use crate::serving::{Engine, Tenant};
+use crate::spilling::Spilling;
 
 // Each of these is multiplied by the scale.
 const LANES: usize = 2;
@@ -31,6 +32,7 @@ pub(crate) struct Common {
     pub(crate) pinned: PinnedCache,
     pub(crate) pages: PagePool,
     pub(crate) engine: Engine,
+    pub(crate) spilling: Spilling,
     scale: usize,
     pub(crate) mailbox: Mutex<Vec<Patterned>>,
     /// The streams that the threads have, once they have done every job.
@@ -68,6 +70,7 @@ impl Common {
         let kernels = Kernels::load_on(driver, &device)?;
         Ok(Self {
             engine: Engine::new(&device, &kernels, threads, scale)?,
+            spilling: Spilling::new(&device, threads, scale)?,
             kernels,
             scale,
             tight: Arena::builder(&device).cap((4 + 6 * threads) * MIB).build()?,
@@ -84,6 +87,7 @@ impl Common {
         lock(&self.mailbox).clear();
         lock(&self.streams).clear();
         self.engine.check_empty()?;
+        self.spilling.finish()?;
         for (name, arena) in [("default", self.device.arena()?), ("capped", &self.tight)] {
             arena.trim()?;
             let stats = arena.stats();

@@ -8,7 +8,7 @@ use crate::base::{Error, ErrorKind, MemoryKind, Result, Usage, call_hook};
 use crate::memory::{Allocation, MemoryResource};
 use crate::runtime::Stream;
 
-type Callback = dyn Fn(&Pressure<'_>) -> Relief + Send + Sync;
+type Callback = dyn Fn(&Pressure<'_>) -> Result<Relief> + Send + Sync;
 
 /// Calls back when its resource is out of memory, so that the program can free or spill.
 ///
@@ -54,6 +54,8 @@ pub struct Pressure<'a> {
     pub retries: usize,
     /// The stream that the memory is for.
     pub stream: &'a Stream,
+    /// If a budget refused: its [label](crate::Budget::label), or else the nearest above it.
+    pub budget: Option<&'a str>,
     /// What the caller will get if no room is made. See [`Error::out_of_memory`].
     pub error: &'a Error,
 }
@@ -74,6 +76,14 @@ impl<R> OnPressure<R> {
         resource: R,
         callback: impl Fn(&Pressure<'_>) -> Relief + Send + Sync + 'static,
     ) -> Self {
+        Self::fallible(resource, move |pressure| Ok(callback(pressure)))
+    }
+
+    /// Like [`OnPressure::new`], for a callback that can fail. The request then fails with its error.
+    pub fn fallible(
+        resource: R,
+        callback: impl Fn(&Pressure<'_>) -> Result<Relief> + Send + Sync + 'static,
+    ) -> Self {
         Self { resource, callback: Arc::new(callback), max_retries: 1024 }
     }
 
@@ -88,8 +98,8 @@ impl<R> OnPressure<R> {
         &self.resource
     }
 
-    fn relieve(&self, pressure: &Pressure<'_>) -> Relief {
-        call_hook(&self.callback, |callback| callback(pressure)).unwrap_or(Relief::GiveUp)
+    fn relieve(&self, pressure: &Pressure<'_>) -> Result<Relief> {
+        call_hook(&self.callback, |callback| callback(pressure)).unwrap_or(Ok(Relief::GiveUp))
     }
 }
 
@@ -100,8 +110,10 @@ impl<R: MemoryResource> MemoryResource for OnPressure<R> {
                 Err(error) if error.kind() == ErrorKind::OutOfMemory => error,
                 outcome => return outcome,
             };
-            let pressure = Pressure { requested: bytes.get(), retries, stream, error: &error };
-            if self.relieve(&pressure) == Relief::GiveUp {
+            let budget = error.out_of_memory().and_then(|report| report.budget.as_deref());
+            let pressure =
+                Pressure { requested: bytes.get(), retries, stream, budget, error: &error };
+            if self.relieve(&pressure)? == Relief::GiveUp {
                 return Err(error);
             }
         }

@@ -1,4 +1,4 @@
-//! Pinned memory for what a graph's replays upload.
+//! Pinned memory that is had with no wait: for what a graph's replays upload, and for awaited downloads.
 
 use std::sync::Arc;
 
@@ -9,7 +9,7 @@ use super::{Lease, PinnedSlabs};
 use crate::base::Result;
 use crate::context::DeferredDrop;
 
-/// It is idle when it is made. The graph drops it after its last replay.
+/// It is idle when it is made. Its owner drops it after the last work that uses it.
 #[derive(Debug)]
 pub(crate) enum KeptBytes {
     /// Giving this back waits for nothing.

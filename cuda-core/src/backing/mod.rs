@@ -18,7 +18,7 @@ mod staging;
 mod threads;
 
 pub(crate) use addresses::{Addresses, Grant, MappedRun, ReplaceError, span_of};
-pub(crate) use copies::{Download, Source, Target, Upload};
+pub(crate) use copies::{Download, Source, Target, Upload, Write};
 pub(crate) use frozen::{FrozenRun, FrozenSpan};
 pub(crate) use grant::grant;
 pub(crate) use host_copy::with_room_for;

@@ -23,6 +23,8 @@ pub(crate) struct Staging {
     chunks: Arc<PinnedSlabs>,
     /// What captures upload. Graphs hold it for long, so it does not compete with the chunks.
     kept: Arc<PinnedSlabs>,
+    /// Those of awaited downloads, which must not wait for one.
+    awaited: Arc<PinnedSlabs>,
     frozen: Arc<FrozenSpans>,
     /// Made at first need. It is urgent, since a thread waits for all that it is given.
     zeroing: OnceLock<Queue>,
@@ -42,7 +44,14 @@ impl Staging {
     pub(crate) fn new(gpu: &DeviceState) -> Self {
         let chunks = PinnedSlabs::new(gpu, "the staging chunks", CAP);
         let kept = PinnedSlabs::new(gpu, "flags, and the slices that graphs upload", CAP);
-        Self { chunks, kept, frozen: FrozenSpans::new(gpu.driver()), zeroing: OnceLock::new() }
+        let awaited = PinnedSlabs::new(gpu, "the chunks of awaited downloads", CAP);
+        Self {
+            chunks,
+            kept,
+            awaited,
+            frozen: FrozenSpans::new(gpu.driver()),
+            zeroing: OnceLock::new(),
+        }
     }
 
     pub(crate) fn frozen(&self) -> &Arc<FrozenSpans> {
@@ -59,6 +68,11 @@ impl Staging {
         // SAFETY: the memory is idle, ours, and at least as long as the slice.
         unsafe { source.as_ptr().copy_to_nonoverlapping(kept.address().as_host(), source.len()) };
         Ok(kept)
+    }
+
+    /// At least `bytes`, which is not zero. Keep it until the work that uses it has finished.
+    pub(crate) fn chunk_to_await(&self, bytes: usize) -> Result<KeptBytes> {
+        KeptBytes::new(&self.awaited, bytes)
     }
 
     /// Zeroes ranges of bytes from the start of `run`, which no work uses, and waits for that.

@@ -6,6 +6,7 @@ mod close;
 mod epoch;
 mod error;
 mod fair_lock;
+mod file;
 mod hook;
 mod kind;
 mod lock;
@@ -22,6 +23,7 @@ pub use error::{Error, ErrorKind, Rejected, Result};
 pub(crate) use fair_lock::{
     Conflicts, FairGuard, FairLock, FairRwLock, HoldId, Precedence, RwGuard,
 };
+pub(crate) use file::{read_at, write_at};
 pub(crate) use hook::{call_hook, is_in_hook};
 pub use kind::MemoryKind;
 pub(crate) use lock::{Guard, Mutex};
@@ -29,7 +31,7 @@ pub use oom::{
     AddressHolder, Holder, MemoryHolder, MemoryReport, MemoryStats, OutOfMemory, OutOfMemoryCause,
     Site, Usage,
 };
-pub(crate) use oom::{Evidence, OtherProcesses, Refuser, Shortage};
+pub(crate) use oom::{BudgetVerdict, Evidence, OtherProcesses, Refuser, Shortage};
 pub(crate) use rank::{HeldRank, Rank, holds_leaf_lock, holds_lock};
 pub(crate) use sync::ThreadKey;
 pub(crate) use trace::slow_path;

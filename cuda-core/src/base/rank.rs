@@ -38,6 +38,13 @@ pub(crate) enum Rank {
     ReplayLock,
     /// A flag's queued waits and signals.
     Flag,
+    /// Where a spill store's buffers are.
+    SpillTable,
+    /// The free space of a spill store's file.
+    SpillFile,
+    /// The requests that wait for a family of budgets.
+    BudgetWaiters,
+    BudgetLabel,
     /// The only rank that nests: a budget, then its parent.
     Budget,
     Metered,

@@ -7,8 +7,8 @@ use cuda_driver::{Context, Location};
 
 use super::{DeviceState, Entered};
 use crate::base::{
-    Error, Evidence, Mutex, OtherProcesses, OutOfMemory, OutOfMemoryCause, Rank, Refuser, Result,
-    Shortage, call_hook,
+    BudgetVerdict, Error, Evidence, Mutex, OtherProcesses, OutOfMemory, OutOfMemoryCause, Rank,
+    Refuser, Result, Shortage, call_hook,
 };
 use crate::ext::record::SharedLog;
 
@@ -73,8 +73,13 @@ impl DeviceState {
 
     /// The error for a request that a budget rules out.
     #[cold]
-    pub(crate) fn over_budget(&self, entered: &Entered, shortage: Shortage) -> Error {
-        self.diagnose(entered, shortage, Refuser::Budget)
+    pub(crate) fn over_budget(
+        &self,
+        entered: &Entered,
+        shortage: Shortage,
+        verdict: BudgetVerdict,
+    ) -> Error {
+        self.announce(verdict.apply(self.examine(entered, shortage, Refuser::Budget)))
     }
 
     /// The error for a request that all of `location`'s memory could not meet.
@@ -149,6 +154,10 @@ impl DeviceState {
     }
 
     fn diagnose(&self, entered: &Entered, shortage: Shortage, refuser: Refuser) -> Error {
+        self.announce(self.examine(entered, shortage, refuser))
+    }
+
+    fn examine(&self, entered: &Entered, shortage: Shortage, refuser: Refuser) -> OutOfMemory {
         let evidence = Evidence {
             shortage,
             refuser,
@@ -168,6 +177,11 @@ impl DeviceState {
             report.processes = OtherProcesses::on(self.context(entered).device());
         }
         report.memory_holders = self.memory_holders(entered);
+        report
+    }
+
+    /// Adds the recorder's holders, and calls the hook.
+    fn announce(&self, mut report: OutOfMemory) -> Error {
         let Listeners { hook, recorder } = self.observers().set.lock().clone();
         report.holders = recorder.map(|recorder| recorder.largest_holders()).unwrap_or_default();
         if let Some(hook) = hook {

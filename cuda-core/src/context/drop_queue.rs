@@ -14,9 +14,10 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use super::{
-    DeferredDrop, DriverState, Entered, PATIENCE, Pending, Teardown, Ticket, wait_for_all,
+    DeferredDrop, DriverState, Entered, PATIENCE, Pending, Teardown, Ticket, push_weak,
+    wait_for_all,
 };
-use crate::base::{FairRwLock, Mutex, Rank, RwGuard, close_late};
+use crate::base::{FairRwLock, Mutex, Rank, RwGuard, close_late, holds_lock};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Drops {
@@ -31,6 +32,20 @@ pub(super) struct DropQueues {
     slow: DropQueue,
     /// How many drops that free memory have been completed.
     completed: AtomicU64,
+    watchers: Watchers,
+}
+
+/// Hears that a drop has been left, for tasks that wait for memory and so make no call.
+pub(crate) trait DropWatcher: Send + Sync {
+    fn on_deferred_drop(&self);
+}
+
+struct Watchers(Mutex<Vec<Weak<dyn DropWatcher>>>);
+
+impl Default for Watchers {
+    fn default() -> Self {
+        Self(Mutex::new(Rank::Deferred, Vec::new()))
+    }
 }
 
 struct DropQueue {
@@ -137,6 +152,17 @@ impl DriverState {
         values.new.push(value);
         queue.has_new.store(true, Release);
         queue.has_any.store(true, Release);
+        drop(values);
+        if !holds_lock() {
+            let watchers = self.drops.watchers.0.lock().clone();
+            for watcher in watchers.iter().filter_map(Weak::upgrade) {
+                watcher.on_deferred_drop();
+            }
+        }
+    }
+
+    pub(crate) fn watch_drops(&self, watcher: Weak<dyn DropWatcher>) {
+        push_weak(&mut self.drops.watchers.0.lock(), watcher);
     }
 
     /// Drops do not nest: the outer collector goes on to whatever they leave.
@@ -281,6 +307,10 @@ impl DriverLink {
     /// `None` until something has been allocated, and once nothing is left.
     pub(crate) fn get(&self) -> Option<Arc<DriverState>> {
         self.0.get()?.upgrade()
+    }
+
+    pub(crate) fn is_forked(&self) -> bool {
+        self.get().is_some_and(|state| state.driver().is_forked())
     }
 
     /// See [`DriverState::settle`].

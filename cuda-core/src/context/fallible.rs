@@ -55,7 +55,7 @@ impl Fallible {
         self.outcome.get()?.as_ref().err().map(String::as_str)
     }
 
-    fn has_succeeded(&self) -> bool {
+    pub(crate) fn has_succeeded(&self) -> bool {
         let is_over = |(timeline, epoch): &(Weak<Timeline>, Epoch)| {
             timeline.upgrade().is_some_and(|timeline| timeline.is_known_finished(*epoch))
         };
@@ -87,11 +87,13 @@ type List = BTreeMap<u64, (Epoch, Arc<Fallible>)>;
 pub(super) struct Dependencies {
     has_any: AtomicBool,
     list: Mutex<List>,
+    inherits_none: AtomicBool,
 }
 
 impl Default for Dependencies {
     fn default() -> Self {
-        Self { has_any: AtomicBool::new(false), list: Mutex::new(Rank::Fallible, List::new()) }
+        let list = Mutex::new(Rank::Fallible, List::new());
+        Self { has_any: AtomicBool::new(false), list, inherits_none: AtomicBool::new(false) }
     }
 }
 
@@ -134,7 +136,15 @@ impl Timeline {
         work
     }
 
+    /// For a stream of ours whose owner keeps track of what each buffer depends on.
+    pub(crate) fn inherit_no_failures(&self) {
+        self.dependencies.inherits_none.store(true, Relaxed);
+    }
+
     fn depend_from(&self, epoch: Epoch, work: impl IntoIterator<Item = Arc<Fallible>>) {
+        if self.dependencies.inherits_none.load(Relaxed) {
+            return;
+        }
         let mut list = self.dependencies.list.lock();
         // Work ends roughly in order, so this keeps the list short at little cost.
         while let Some(first) = list.first_entry().filter(|it| it.get().1.has_succeeded()) {

@@ -35,7 +35,7 @@ pub(crate) use caches::{Account, Cache, Label, push_weak};
 pub(crate) use deferred_calls::DeferredCalls;
 pub(crate) use device_state::{DeviceState, WeakDeviceState};
 pub(crate) use driver_state::DriverState;
-pub(crate) use drop_queue::{DriverLink, Drops};
+pub(crate) use drop_queue::{DriverLink, DropWatcher, Drops};
 pub(crate) use entered::Entered;
 pub(crate) use fallible::Fallible;
 pub(crate) use gate::{Activity, Gate, IfAsleep, InProgress, Pass, Phase};

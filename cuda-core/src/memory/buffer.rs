@@ -171,6 +171,11 @@ impl<T: Pod> Buffer<T> {
         self.allocation
     }
 
+    pub(crate) fn into_bytes(self) -> Buffer<u8> {
+        let len = self.len * size_of::<T>();
+        Buffer { allocation: self.allocation, len, element: PhantomData }
+    }
+
     element_methods!();
 
     /// The first byte. To use it from another library, see [`Stream::acquire`].

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use cuda_driver::DevicePtr;
 
 use super::{Devices, Whole};
-use crate::alloc::PoolState;
+use crate::alloc::{BudgetAccount, PoolState};
 use crate::arena::Block;
 use crate::base::{Epoch, Result, close};
 use crate::context::{
@@ -38,6 +38,9 @@ pub(crate) trait Owner: Send + Sync + 'static {
     /// For an arena block that has been cut from `_before` bytes to `_after`.
     fn note_block_truncated(&self, _before: usize, _after: usize) {}
 
+    /// The allocation of `_bytes` will never be freed.
+    fn note_leak(&self, _bytes: usize) {}
+
     /// See [`Teardown::is_slow`].
     fn is_slow(&self) -> bool {
         self.free_when() == FreeWhen::Idle
@@ -61,6 +64,11 @@ pub(crate) trait Owner: Send + Sync + 'static {
 
     #[cfg_attr(not(target_os = "linux"), expect(dead_code, reason = "only sharing asks"))]
     fn into_pool(self: Arc<Self>) -> Option<Arc<PoolState>> {
+        None
+    }
+
+    /// The outermost budget that is charged for the memory.
+    fn into_account(self: Arc<Self>) -> Option<Arc<BudgetAccount>> {
         None
     }
 
@@ -165,7 +173,10 @@ impl Memory {
 
     fn free(self, origin: &Stream, home: &Stream, users: &[Ticket]) -> Result<()> {
         let Self { address, bytes, block, owner } = self;
-        let leak = |owner, error| {
+        let leak = |owner: Option<Arc<dyn Owner>>, error| {
+            if let Some(owner) = &owner {
+                owner.note_leak(bytes);
+            }
             // An owner may free the memory when it is dropped.
             std::mem::forget(owner);
             Err(error)

@@ -8,7 +8,7 @@ use cuda_driver::DevicePtr;
 
 use super::free::Memory;
 use super::{Devices, FreeWhen, Freed, Owner};
-use crate::alloc::PoolState;
+use crate::alloc::{BudgetAccount, PoolState};
 use crate::base::Result;
 use crate::context::{DeferredDrop, DeviceState, Teardown};
 
@@ -18,6 +18,13 @@ pub(crate) trait FreeListener: Send + Sync + 'static {
 
     /// The allocation has given back `_bytes` of its tail, which its free will leave out.
     fn on_truncation(&self, _bytes: usize) {}
+
+    /// The free of `_bytes` will never come.
+    fn on_leak(&self, _bytes: usize) {}
+
+    fn into_account(self: Arc<Self>) -> Option<Arc<BudgetAccount>> {
+        None
+    }
 }
 
 /// A value whose drop is all that is wanted.
@@ -72,6 +79,14 @@ impl<L: FreeListener> Owner for L {
     fn note_block_truncated(&self, before: usize, after: usize) {
         self.on_truncation(before - after);
     }
+
+    fn note_leak(&self, bytes: usize) {
+        self.on_leak(bytes);
+    }
+
+    fn into_account(self: Arc<Self>) -> Option<Arc<BudgetAccount>> {
+        FreeListener::into_account(self)
+    }
 }
 
 /// An allocation's owner, if it has one, and a listener.
@@ -98,8 +113,11 @@ impl<L: FreeListener> Owner for Heard<L> {
         let outcome = owner.map_or(Ok(()), |owner| freed.give_to(owner));
         match outcome {
             Ok(()) => listener.on_free(bytes.into_inner()),
-            // It may own the memory, or account for it.
-            Err(_) => std::mem::forget(listener),
+            Err(_) => {
+                listener.on_leak(bytes.into_inner());
+                // It may own the memory, or account for it.
+                std::mem::forget(listener);
+            }
         }
         outcome
     }
@@ -119,6 +137,13 @@ impl<L: FreeListener> Owner for Heard<L> {
         self.listener.on_truncation(self.bytes.fetch_min(after, Relaxed).saturating_sub(after));
     }
 
+    fn note_leak(&self, block_bytes: usize) {
+        if let Some(earlier) = &self.owner {
+            earlier.note_leak(block_bytes);
+        }
+        self.listener.on_leak(self.bytes.load(Relaxed));
+    }
+
     fn is_slow(&self) -> bool {
         self.owner.as_ref().is_some_and(|owner| owner.is_slow())
     }
@@ -133,6 +158,11 @@ impl<L: FreeListener> Owner for Heard<L> {
 
     fn admit_discard(&self) -> bool {
         self.owner.as_ref().is_none_or(|owner| owner.admit_discard())
+    }
+
+    fn into_account(self: Arc<Self>) -> Option<Arc<BudgetAccount>> {
+        let account = FreeListener::into_account(self.listener.clone());
+        account.or_else(|| self.owner.clone()?.into_account())
     }
 
     fn into_pool(self: Arc<Self>) -> Option<Arc<PoolState>> {

@@ -53,7 +53,7 @@ impl<'a, T: Pod> View<'a, T> {
 
     /// The elements are those of an earlier view of `allocation`.
     #[inline]
-    pub(super) fn within(allocation: &'a Allocation, address: DevicePtr, len: usize) -> Self {
+    pub(crate) fn within(allocation: &'a Allocation, address: DevicePtr, len: usize) -> Self {
         Self { allocation, address, len, element: PhantomData }
     }
 
@@ -158,6 +158,11 @@ impl<'a, T: Pod> ViewMut<'a, T> {
     #[inline]
     pub(crate) fn whole(buffer: &'a mut Buffer<T>) -> Self {
         Self(View::whole(buffer))
+    }
+
+    /// Nothing else can use the view's allocation for as long as the result exists.
+    pub(crate) fn of_exclusive(view: View<'a, T>) -> Self {
+        Self(view)
     }
 
     /// The buffer stays borrowed mutably for as long as the result is used.

@@ -18,6 +18,4 @@ pub use kernel::{
     TensorElement, TensorMap, TensorMapBuilder,
 };
 pub(crate) use reach::{Engine, Operand, Route};
-#[cfg(feature = "safetensors")]
-pub(crate) use transfer::read_at;
-pub use transfer::{CopyThreads, Rows};
+pub use transfer::{CopyThreads, DownloadFuture, Rows};

@@ -73,7 +73,10 @@ impl Stream {
         self.completion_after(|| ())
     }
 
-    fn completion_after(&self, on_success: impl FnOnce() + Send + 'static) -> Result<Completion> {
+    pub(crate) fn completion_after(
+        &self,
+        on_success: impl FnOnce() + Send + 'static,
+    ) -> Result<Completion> {
         let progress = Arc::new(Mutex::new(Rank::Completion, CompletionState::default()));
         let shared = Arc::downgrade(&progress);
         let epoch = self.timeline().now();

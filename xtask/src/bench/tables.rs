@@ -66,7 +66,7 @@ pub(super) fn markdown(results: &Results) -> String {
         _ if ["load", "wake_file/", "attach/"].iter().any(|it| row.case.starts_with(it)) => LOADING,
         _ if row.case.starts_with("sleep") || row.case.starts_with("wake") => SLEEP,
         _ if row.unit == "GB/s"
-            || ["upload", "download"].iter().any(|it| row.case.starts_with(it)) =>
+            || ["upload", "download", "join/"].iter().any(|it| row.case.starts_with(it)) =>
         {
             TRANSFERS
         }

@@ -17,9 +17,9 @@ use source::Source;
 const SOURCES: &str = "cuda-core/src";
 /// These import from no other folder, except that `fit` may use `base`.
 const STANDALONE: [&str; 2] = ["base", "fit"];
-const FOLDERS: [&str; 12] = [
+const FOLDERS: [&str; 13] = [
     "base", "fit", "context", "backing", "runtime", "memory", "alloc", "arena", "sleep", "ops",
-    "graph", "ext",
+    "graph", "spill", "ext",
 ];
 const ROOT_FILES: [&str; 2] = ["lib.rs", "compile_fail.rs"];
 

@@ -7,6 +7,7 @@ mod crowds;
 mod graph_step;
 mod growth;
 mod handles;
+mod join;
 mod launch;
 mod live_blocks;
 pub(crate) mod load;
@@ -15,6 +16,7 @@ mod pipeline;
 mod python_peer;
 mod serve;
 mod sleep;
+mod spill;
 mod traces;
 mod transfer;
 
@@ -43,6 +45,10 @@ pub(crate) fn run_all(bench: &Bench, workloads: &[Workload]) {
         group("sleep", sleep::run);
         group("load", load::run);
         group("serve", serve::run);
+        group("spill", spill::pinned);
+        group("spill_disk", spill::disk);
+        group("read_file", spill::files);
+        group("join", join::run);
     }
     group("live_blocks", live_blocks::run);
     group("handles", handles::run);

@@ -6,6 +6,8 @@ mod processes;
 mod report;
 mod verdict;
 
+use std::sync::Arc;
+
 pub use holder::{AddressHolder, Holder, MemoryHolder, Site};
 pub use memory_report::MemoryReport;
 pub(crate) use processes::OtherProcesses;
@@ -75,13 +77,25 @@ impl Shortage {
     }
 
     /// The error for a request that a budget rules out, where no device is involved.
-    pub(crate) fn over_budget(self) -> Error {
+    pub(crate) fn over_budget(self, verdict: BudgetVerdict) -> Error {
         let evidence = Evidence {
             shortage: self,
             refuser: Refuser::Budget,
             device: None,
             addresses_left: None,
         };
-        OutOfMemory::new(&evidence, Vec::new()).into()
+        verdict.apply(OutOfMemory::new(&evidence, Vec::new())).into()
+    }
+}
+
+/// Which budget refused a request, and why.
+pub(crate) struct BudgetVerdict {
+    pub(crate) cause: OutOfMemoryCause,
+    pub(crate) label: Option<Arc<str>>,
+}
+
+impl BudgetVerdict {
+    pub(crate) fn apply(self, report: OutOfMemory) -> OutOfMemory {
+        OutOfMemory { cause: self.cause, budget: self.label, ..report }
     }
 }

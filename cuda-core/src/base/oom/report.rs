@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::Arc;
 
 use cuda_driver::{GpuProcess, MemoryInfo};
 
@@ -33,6 +34,8 @@ pub struct OutOfMemory {
     pub cause: Cause,
     /// Who was asked, such as "a capped pool". The wording may change.
     pub resource: &'static str,
+    /// If a budget refused: its [label](crate::Budget::label), or else the nearest above it.
+    pub budget: Option<Arc<str>>,
     /// The memory asked for, or the address space if the request was for that alone. It is zero
     /// if only the driver knows, as for a module.
     pub requested: usize,
@@ -62,6 +65,7 @@ impl OutOfMemory {
         Self {
             cause: evidence.cause(),
             resource: shortage.resource,
+            budget: None,
             requested: if shortage.bytes > 0 { shortage.bytes } else { shortage.addresses },
             addresses_needed: shortage.addresses,
             addresses_left: evidence.addresses_left,
@@ -90,6 +94,10 @@ impl OutOfMemory {
             }
             Cause::CapReached => "drop some buffers, or raise the cap",
             Cause::BudgetReached => "drop some buffers or reservations, or raise the budget",
+            Cause::Deadlock => {
+                "let go of what this task holds and start again, reserve all that it needs at once, \
+                 or give each task a stream of its own"
+            }
             Cause::DeviceFull => {
                 "drop some buffers, or see in nvidia-smi what else uses the device"
             }
@@ -120,6 +128,7 @@ impl OutOfMemory {
             }
             Cause::CapReached => "its cap is reached",
             Cause::BudgetReached => "the budget is spent",
+            Cause::Deadlock => "all that hold the budget are waiting for more",
             Cause::DeviceFull => "the device is full",
             Cause::HostFull => "the host is full",
             Cause::Fragmented => "its idle memory is fragmented",
@@ -128,7 +137,8 @@ impl OutOfMemory {
         if requested == 0 {
             return write!(f, "out of memory: the driver has no room for {resource}: {reason}");
         }
-        write!(f, "out of memory: {resource} could not provide {requested} bytes")?;
+        let label = self.budget.as_ref().map(|label| format!(" {label:?}")).unwrap_or_default();
+        write!(f, "out of memory: {resource}{label} could not provide {requested} bytes")?;
         if requested >= KIB {
             write!(f, " ({})", Size(requested))?;
         }

@@ -13,6 +13,8 @@ pub enum OutOfMemoryCause {
     CapReached,
     /// A [`Budget`](crate::Budget), or one that it is nested in.
     BudgetReached,
+    /// A budget that was [waited for](crate::Budget#waiting), whose holders are all waiting too.
+    Deadlock,
     /// The device's memory.
     DeviceFull,
     /// The host's memory, a control group's limit on it, or the share of it that may be page-locked.

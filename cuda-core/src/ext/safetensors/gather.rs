@@ -8,8 +8,7 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use super::shard::Shard;
-use crate::base::KIB;
-use crate::ops::read_at;
+use crate::base::{KIB, read_at};
 
 /// A gap up to this size is copied faster than another call is made, and holds no whole page.
 const SMALL_GAP: u64 = 2 * KIB as u64;

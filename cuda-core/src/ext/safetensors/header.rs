@@ -13,8 +13,7 @@ use super::TensorInfo;
 use super::host::{Host, make_room};
 use super::json::members;
 use crate::backing::with_room_for;
-use crate::base::{Error, Result};
-use crate::ops::read_at;
+use crate::base::{Error, Result, read_at};
 
 /// The largest header, or index of shards, that is read. It is the format's own limit.
 pub(super) const MAX_HEADER_BYTES: u64 = 100_000_000;

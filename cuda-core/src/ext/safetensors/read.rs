@@ -14,9 +14,8 @@ use crc32fast::Hasher;
 use super::gather::{gather, reopen};
 use super::{Checkpoint, TensorInfo};
 use crate::backing::{Source, Threads};
-use crate::base::{Error, ErrorKind, MIB, Mutex, Rank, Result};
+use crate::base::{Error, ErrorKind, MIB, Mutex, Rank, Result, read_at};
 use crate::memory::ViewMut;
-use crate::ops::read_at;
 use crate::runtime::Stream;
 
 /// With a progress callback, about this many bytes are read between its calls. It cannot run during

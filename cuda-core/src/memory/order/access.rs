@@ -6,7 +6,7 @@ use cuda_driver::{DevicePtr, Driver};
 
 use super::attributes::Attribute;
 use super::{ASLEEP, Resource, Use};
-use crate::base::{Error, Result};
+use crate::base::{Error, ErrorKind, Result};
 use crate::context::Generation;
 use crate::memory::Allocation;
 
@@ -121,6 +121,10 @@ impl<'a> Access<'a> {
 
     /// Whether a graph may be given this use now.
     pub(super) fn check_can_be_held(&self) -> Result<()> {
+        if self.resource().attributes.has(Attribute::Spillable) {
+            let problem = "a spillable buffer moves, so a graph cannot hold it; use a copy of it";
+            return Err(Error::of(ErrorKind::Capture, problem));
+        }
         let mut tracked = self.resource().lock();
         tracked.check_usable(self.usage)?;
         if tracked.gate.as_ref().is_some_and(|gate| !gate.is_open()) {

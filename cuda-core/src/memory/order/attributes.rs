@@ -22,6 +22,8 @@ pub(super) enum Attribute {
     Frozen = 1 << 36,
     /// Some of its elements are not committed.
     Sparse = 1 << 37,
+    /// A spill store has it, so no graph may.
+    Spillable = 1 << 44,
 }
 
 impl Attributes {

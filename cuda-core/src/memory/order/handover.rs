@@ -13,7 +13,7 @@ use crate::context::{Ticket, Tickets};
 impl Resource {
     /// Fails unless its owner can vouch that no graph makes a use stronger than `allowed`. Then
     /// notes the work that the home stream may have been given unseen.
-    fn prepare_handover(&self, verb: &str, allowed: Option<Use>) -> Result<()> {
+    pub(super) fn prepare_handover(&self, verb: &str, allowed: Option<Use>) -> Result<()> {
         self.origin().driver().check_process()?;
         let mut tracked = self.lock();
         tracked.check_usable(Use::Read)?;

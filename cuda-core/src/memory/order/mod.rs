@@ -28,6 +28,7 @@ mod replay_lock;
 mod replays;
 mod resource;
 mod retired;
+mod spilling;
 mod submission;
 mod temporaries;
 mod token;

@@ -12,6 +12,7 @@ use smallvec::SmallVec;
 use crate::alloc::{Registered, VirtualBuffer};
 use crate::memory::{Access, Buffer, Frozen, Use, View, ViewMut};
 use crate::ops::reach::Operand;
+use crate::spill::{Resident, ResidentMut};
 
 /// One argument of a launch. This trait is sealed.
 ///
@@ -176,6 +177,9 @@ pass_views! {
     &Buffer<T> => Read,
     &mut Buffer<T> => Write,
     &Frozen<T> => Read,
+    &Resident<'_, T> => Read,
+    &ResidentMut<'_, T> => Read,
+    &mut ResidentMut<'_, T> => Write,
     &VirtualBuffer<T> => Read,
     &mut VirtualBuffer<T> => Write,
     &Registered<T, S> [S] => Read,

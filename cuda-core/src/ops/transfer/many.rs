@@ -1,25 +1,16 @@
-//! Loading many buffers in one call, from slices or from a file.
+//! Loading many buffers in one call, from any sources.
 #![allow(unsafe_code)]
 
-use std::fs::File;
-use std::io;
 use std::iter::once;
 
 use bytemuck::Pod;
 
 use super::check_lengths;
 use crate::backing::{Source, Threads, Upload};
-use crate::base::{Error, ErrorKind, Result};
+use crate::base::Result;
 use crate::memory::{Use, ViewMut};
 use crate::ops::reach::{Engine, Route};
 use crate::runtime::Stream;
-
-/// Part of a file, and where it goes.
-pub(crate) struct FileRead<'a, T> {
-    pub(crate) file: &'a File,
-    pub(crate) offset: u64,
-    pub(crate) target: ViewMut<'a, T>,
-}
 
 impl Stream {
     /// Like [`Stream::upload_into`] for each pair, with one set of threads for them all. That is
@@ -48,56 +39,6 @@ impl Stream {
         let sources =
             pairs.iter().map(|(from, to)| (Source::Slice(bytemuck::cast_slice(from)), to));
         self.upload_all(Threads::Scoped, sources)
-    }
-
-    /// Fills each buffer with the bytes of `file` that start at its offset. Threads read straight
-    /// into pinned chunks, so the host memory that it takes does not grow with the file.
-    ///
-    /// The file has been read when this returns. The last copies may still be queued.
-    ///
-    /// # Errors
-    /// If any range is outside the file, nothing is written. [`ErrorKind::Capture`] in a capture.
-    pub fn read_file<'t, T: Pod>(
-        &self,
-        file: &File,
-        ranges: impl IntoIterator<Item = (u64, impl Into<ViewMut<'t, T>>)>,
-    ) -> Result<()> {
-        let reads =
-            ranges.into_iter().map(|(offset, to)| FileRead { file, offset, target: to.into() });
-        let reads = Vec::from_iter(reads);
-        let size = file.metadata()?.len();
-        for (index, FileRead { offset, target, .. }) in reads.iter().enumerate() {
-            let bytes = target.view().byte_len();
-            if offset.checked_add(bytes as u64).is_none_or(|end| end > size) {
-                return Err(Error::invalid(format!(
-                    "range {index}, of {bytes} bytes at offset {offset}, is outside a file of {size}"
-                )));
-            }
-        }
-        self.read_files(&reads, |index| format!("range {index}"))
-    }
-
-    /// `name` says which read has failed.
-    pub(crate) fn read_files<T: Pod>(
-        &self,
-        reads: &[FileRead<'_, T>],
-        name: impl Fn(usize) -> String + Sync,
-    ) -> Result<()> {
-        let readers = Vec::from_iter(reads.iter().enumerate().map(|(index, read)| {
-            let file = read.file;
-            let start = read.offset;
-            let name = &name;
-            move |offset: usize, into: &mut [u8]| {
-                read_at(file, start + offset as u64, into).map_err(|error| {
-                    let problem = format!("{} could not be read: {error}", name(index));
-                    Error::new(ErrorKind::Io, io::Error::new(error.kind(), problem))
-                })
-            }
-        }));
-        let sources = readers.iter().zip(reads).map(|(reader, FileRead { target, .. })| {
-            (Source::Reader(reader, target.view().byte_len()), target)
-        });
-        self.upload_all(Threads::Readers, sources)
     }
 
     /// Each source is as long as its target.
@@ -138,20 +79,4 @@ impl Stream {
         unsafe { staging.upload(&entered, self.queue(), &uploads, options) }
             .inspect_err(|_| submission.keep_losses())
     }
-}
-
-#[cfg(unix)]
-pub(crate) fn read_at(file: &File, offset: u64, into: &mut [u8]) -> io::Result<()> {
-    std::os::unix::fs::FileExt::read_exact_at(file, into, offset)
-}
-
-#[cfg(windows)]
-pub(crate) fn read_at(file: &File, mut offset: u64, mut into: &mut [u8]) -> io::Result<()> {
-    while !into.is_empty() {
-        match std::os::windows::fs::FileExt::seek_read(file, into, offset)? {
-            0 => return Err(io::ErrorKind::UnexpectedEof.into()),
-            read => (offset, into) = (offset + read as u64, &mut into[read..]),
-        }
-    }
-    Ok(())
 }

@@ -1,6 +1,8 @@
 //! Moving and filling data.
 
+mod awaited;
 mod copy;
+mod files;
 mod fill;
 mod many;
 mod pitched;
@@ -8,8 +10,7 @@ mod remote;
 mod slices;
 mod threads;
 
-#[cfg(feature = "safetensors")]
-pub(crate) use many::read_at;
+pub use awaited::DownloadFuture;
 pub use pitched::Rows;
 pub use threads::CopyThreads;
 

@@ -1,5 +1,6 @@
 //! Threads that stay ready for transfers.
 
+use std::fs::File;
 use std::num::NonZeroUsize;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, JoinHandle};
@@ -8,6 +9,7 @@ use bytemuck::Pod;
 use cuda_driver::Driver;
 use rayon_core::{ThreadPool, ThreadPoolBuilder};
 
+use super::files::with_views;
 use crate::backing::{MOST_THREADS, Threads};
 use crate::base::{Error, ErrorKind, Result};
 use crate::memory::{View, ViewMut};
@@ -91,6 +93,28 @@ impl CopyThreads {
         target: &mut [T],
     ) -> Result<()> {
         self.with_threads(|threads| stream.download_by(threads, source.into(), target))
+    }
+
+    /// [`Stream::read_file`], on these threads.
+    pub fn read_file<'t, T: Pod>(
+        &self,
+        stream: &Stream,
+        file: &File,
+        ranges: impl IntoIterator<Item = (u64, impl Into<ViewMut<'t, T>>)>,
+    ) -> Result<()> {
+        let ranges = with_views(ranges);
+        self.with_threads(|threads| stream.read_file_by(threads, file, &ranges))
+    }
+
+    /// [`Stream::write_file`], on these threads.
+    pub fn write_file<'s, T: Pod>(
+        &self,
+        stream: &Stream,
+        file: &File,
+        ranges: impl IntoIterator<Item = (u64, impl Into<View<'s, T>>)>,
+    ) -> Result<()> {
+        let ranges = with_views(ranges);
+        self.with_threads(|threads| stream.write_file_by(threads, file, &ranges))
     }
 
     fn with_threads(&self, transfer: impl FnOnce(Threads<'_>) -> Result<()>) -> Result<()> {

@@ -65,6 +65,15 @@ impl Nccl {
         Self::create(devices, Comm::from_devices)
     }
 
+    /// Names a new communicator, for [`Nccl::join`]. Rank 0 makes it, and sends it to the others.
+    ///
+    /// # Errors
+    /// As [`Nccl::new`].
+    pub fn new_id(device: &Device) -> Result<Id> {
+        device.to_cudarc()?;
+        call_if_installed(device, Id::new)
+    }
+
     /// One rank of a communicator that spans processes or threads. It blocks until all have joined
     /// with the same `id`.
     ///
@@ -94,12 +103,7 @@ impl Nccl {
             device.gpu().reclaim(&device.gpu().enter()?, COMMUNICATOR_BYTES);
         }
         let theirs = Vec::from_iter(streams.iter().map(|shared| shared.cudarc().clone()));
-        // cudarc panics where it finds no library.
-        let started = call_nccl(&devices[0], || catch_unwind(AssertUnwindSafe(|| start(theirs))))?;
-        let comms = started.map_err(|_| {
-            let problem = "NCCL was not found; put it on the library path, as libnccl.so";
-            Error::of(ErrorKind::NotFound, problem)
-        })??;
+        let comms = call_if_installed(&devices[0], || start(theirs))?;
         Ok(Self { comms, streams, peers })
     }
 
@@ -155,6 +159,15 @@ impl Nccl {
 /// NCCL allocates, and changes the thread's device.
 fn call_nccl<R>(device: &Device, call: impl FnOnce() -> R) -> Result<R> {
     device.gpu().enter_and_call(|context| context.with_current(call))
+}
+
+/// cudarc panics where it finds no library.
+fn call_if_installed<R>(device: &Device, call: impl FnOnce() -> Result<R, NcclError>) -> Result<R> {
+    let outcome = call_nccl(device, || catch_unwind(AssertUnwindSafe(call)))?.map_err(|_| {
+        let problem = "NCCL was not found; put it on the library path, as libnccl.so";
+        Error::of(ErrorKind::NotFound, problem)
+    })?;
+    Ok(outcome?)
 }
 
 impl<'a> NcclRank<'a, '_> {

@@ -1,0 +1,170 @@
+//! Making room on the device. [`Evictor::poll_evict`] is the whole of its policy.
+
+use std::future::poll_fn;
+use std::task::{Context, Poll, Waker};
+
+use super::entry::{Entry, List, Scope, enlist};
+use super::moving::{Moving, Route};
+use super::table::{Entries, Transit, first_of};
+use super::{SpillStore, Store};
+use crate::alloc::BudgetAccount;
+use crate::base::{Error, MIB, Result};
+
+/// The copies of one driver call. More would keep the first buffer's memory until the last is copied.
+pub(super) const BATCH_BYTES: usize = 8 * MIB;
+const BATCH_BUFFERS: usize = 256;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Urgency {
+    /// A request cannot go on without the room.
+    Needed,
+    /// It waits for nothing, and leaves prefetched buffers.
+    Ahead,
+}
+
+/// Makes room for one request.
+pub(crate) struct Evictor<'a> {
+    store: Option<&'a Store>,
+    urgency: Urgency,
+    /// The count of failed writes, from when it began to wait.
+    failures_seen: Option<u64>,
+    has_found_nothing: bool,
+    /// All that it has evicted.
+    pub(crate) freed: usize,
+}
+
+impl<'a> Evictor<'a> {
+    pub(crate) fn new(store: Option<&'a SpillStore>, urgency: Urgency) -> Self {
+        let store = store.map(|store| &*store.0);
+        Self { store, urgency, failures_seen: None, has_found_nothing: false, freed: 0 }
+    }
+
+    /// Frees about `bytes`, and says whether the request is worth another try.
+    pub(crate) async fn make_room(&mut self, scope: Scope, bytes: usize) -> Result<bool> {
+        poll_fn(|context| self.poll_make_room(scope, bytes, context)).await
+    }
+
+    pub(crate) fn poll_make_room(
+        &mut self,
+        scope: Scope,
+        bytes: usize,
+        context: &mut Context<'_>,
+    ) -> Poll<Result<bool>> {
+        let Some(store) = self.store else { return Poll::Ready(Ok(false)) };
+        store.to_host.driver().check_thread()?;
+        if self.urgency == Urgency::Ahead {
+            let evicted = self.poll_evict(store, scope, bytes, None);
+            return Poll::Ready(Ok(matches!(evicted, Poll::Ready(Ok(true)))));
+        }
+        // The move that it waited for may have made the room.
+        let has_waited = self.failures_seen.is_some();
+        if has_waited && self.failed_write(&*store.table.lock()?).is_none() {
+            self.failures_seen = None;
+            self.has_found_nothing = false;
+            return Poll::Ready(Ok(true));
+        }
+        let evicted =
+            std::task::ready!(self.poll_evict(store, scope, bytes, Some(context.waker())));
+        self.failures_seen = None;
+        let has_evicted = evicted.or_else(|error| store.evict_saved(scope, bytes).ok_or(error))?;
+        // So may another thread, since the request last tried. It gets one more try.
+        self.has_found_nothing = !has_evicted && !self.has_found_nothing;
+        Poll::Ready(Ok(has_evicted || self.has_found_nothing))
+    }
+
+    /// Says whether it has freed anything. It is pending only if it has not.
+    fn poll_evict(
+        &mut self,
+        store: &Store,
+        scope: Scope,
+        bytes: usize,
+        waker: Option<&Waker>,
+    ) -> Poll<Result<bool>> {
+        let mut freed = 0;
+        while freed < bytes {
+            let mut waker = waker.cloned();
+            let mut entries = store.table.lock()?;
+            if let Some(error) = self.failed_write(&entries) {
+                return Poll::Ready(Err(error));
+            }
+            let transit = entries.transit(scope);
+            let wanted = (bytes - freed).saturating_sub(transit.leaving).min(BATCH_BYTES);
+            let is_wanted =
+                |entry: &&Entry| self.urgency == Urgency::Needed || !entry.order.is_prefetched;
+            let listed = entries.members(List::Evictable(scope)).take_while(is_wanted);
+            let ids = first_of(listed.take(BATCH_BUFFERS), wanted);
+            if ids.is_empty() {
+                if freed > 0 || transit == Transit::default() {
+                    break;
+                }
+                enlist(&mut entries.wakers, &mut waker);
+                return Poll::Pending;
+            }
+            let begin = |id| Moving::begin(&store.table, &mut entries, id, Route::out);
+            let victims = Vec::from_iter(ids.into_iter().map(begin));
+            drop(entries);
+            let saving = store.save(victims);
+            freed += saving.freed;
+            self.freed += saving.freed;
+            match saving.obstacle {
+                None => {}
+                Some(_) if freed > 0 => break,
+                Some(obstacle) => {
+                    let mut entries = store.table.lock()?;
+                    if obstacle.may_pass() && entries.with_workers > 0 {
+                        enlist(&mut entries.wakers, &mut waker);
+                        return Poll::Pending;
+                    }
+                    drop(entries);
+                    obstacle.into_result()?;
+                }
+            }
+        }
+        Poll::Ready(Ok(freed > 0))
+    }
+
+    /// The error of a write that has failed since this was first asked.
+    fn failed_write(&mut self, entries: &Entries) -> Option<Error> {
+        let failures = entries.stats.failed_writes;
+        let seen = *self.failures_seen.get_or_insert(failures);
+        let error = entries.last_failed_write.clone().filter(|_| failures > seen)?;
+        Some(Error::new(error.kind(), error))
+    }
+}
+
+impl Store {
+    /// When nothing more can be saved, evicts out of order what has a copy already.
+    fn evict_saved(&self, scope: Scope, bytes: usize) -> Option<bool> {
+        let mut entries = self.table.lock().ok()?;
+        let saved = entries.members(List::Evictable(scope)).filter(|entry| entry.saved.is_some());
+        let ids = first_of(saved, bytes);
+        let begin = |id| Moving::begin(&self.table, &mut entries, id, Route::out);
+        let victims = Vec::from_iter(ids.into_iter().map(begin));
+        drop(entries);
+        (self.save(victims).freed > 0).then_some(true)
+    }
+
+    /// How much of a budget or a tier with that cap is kept free.
+    pub(super) fn headroom_of(&self, cap: usize) -> usize {
+        (cap as f64 * self.headroom) as usize
+    }
+}
+
+impl SpillStore {
+    /// Restores the headroom of `account` and the budgets above it. A failure is left for the request
+    /// that needs the room.
+    pub(crate) fn spill_ahead(&self, account: &BudgetAccount) {
+        // One job's reservation is meant to be full.
+        for level in account.levels().filter(|level| !level.has_one_holder()) {
+            let figures = level.figures();
+            let headroom = self.0.headroom_of(figures.limit());
+            if figures.room() < headroom {
+                // A little more, so that small buffers go in batches.
+                let bytes = headroom - figures.room() + (headroom / 4).min(BATCH_BYTES / 2);
+                let context = &mut Context::from_waker(Waker::noop());
+                let mut evictor = Evictor::new(Some(self), Urgency::Ahead);
+                _ = evictor.poll_make_room(Scope::Budget(level.id()), bytes, context);
+            }
+        }
+    }
+}

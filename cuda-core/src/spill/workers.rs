@@ -1,0 +1,130 @@
+//! The threads that read and write the file, so that no task waits for the disk by blocking.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread::{self, JoinHandle};
+
+use super::builder::copy_stream;
+use super::entry::Saved;
+use super::file::{Extent, Scratch, SpillFile};
+use super::moving::Moving;
+use super::table::Table;
+use crate::base::{Result, slow_path};
+use crate::context::Teardown;
+use crate::memory::Buffer;
+use crate::runtime::{Device, Stream};
+
+/// While one waits for the disk, the others copy and check.
+const THREADS: usize = 4;
+
+pub(super) enum Job {
+    Write(Arc<SpillFile>, Arc<Table>, Vec<(Moving, Extent)>),
+    /// Into a buffer on the device.
+    Read(Arc<SpillFile>, Moving, Buffer<u8>),
+}
+
+/// Dropping it waits for the jobs that have been sent.
+pub(super) struct Workers {
+    /// Taken by the drop.
+    jobs: Option<Sender<Job>>,
+    threads: Vec<JoinHandle<()>>,
+}
+
+impl Teardown for Workers {
+    const DISTURBS_CAPTURES: bool = false;
+}
+
+struct Worker {
+    stream: Stream,
+    scratch: Scratch,
+}
+
+impl Workers {
+    pub(super) fn start(device: &Device) -> Result<Self> {
+        let (jobs, queue) = mpsc::channel();
+        let queue = Arc::new(Mutex::new(queue));
+        let mut workers = Self { jobs: Some(jobs), threads: Vec::new() };
+        for _ in 0..THREADS {
+            let worker = Worker { stream: copy_stream(device)?, scratch: Scratch::new() };
+            let queue = queue.clone();
+            let thread = thread::Builder::new().name("ferrule-spill".into());
+            workers.threads.push(thread.spawn(move || worker.serve(&queue))?);
+        }
+        Ok(workers)
+    }
+
+    pub(super) fn send(&self, job: Job) {
+        let jobs = self.jobs.as_ref().expect("only the drop takes the sender");
+        jobs.send(job).expect("the threads last as long as the sender");
+    }
+}
+
+impl Drop for Workers {
+    fn drop(&mut self) {
+        self.jobs = None;
+        for thread in self.threads.drain(..) {
+            // A waker that runs on one of them may drop the store.
+            if thread.thread().id() != thread::current().id() {
+                _ = thread.join();
+            }
+        }
+    }
+}
+
+impl Worker {
+    fn serve(mut self, queue: &Mutex<Receiver<Job>>) {
+        let next = || queue.lock().unwrap_or_else(PoisonError::into_inner).recv();
+        while let Ok(job) = next() {
+            // A waker or a subscriber may panic. The moves end as they are dropped.
+            _ = catch_unwind(AssertUnwindSafe(|| match job {
+                Job::Write(file, table, writes) => self.write(&file, &table, writes),
+                Job::Read(file, moving, target) => self.read(&file, moving, target),
+            }));
+        }
+    }
+
+    fn write(&mut self, file: &SpillFile, table: &Table, writes: Vec<(Moving, Extent)>) {
+        let (moves, extents): (Vec<Moving>, Vec<Extent>) = writes.into_iter().unzip();
+        let bytes: usize = moves.iter().map(|moving| moving.bytes).sum();
+        let _span = slow_path!("spill to disk", bytes = bytes);
+        let written = file.write(&mut self.scratch, extents, |index, range, into| {
+            match (&moves[index].saved, &moves[index].on_device) {
+                (Some(Saved::Pinned(source)), _) => {
+                    into.copy_from_slice(&source.host_slice()?[range])
+                }
+                (_, Some(source)) => self.stream.download_into(source.slice(range)?, into)?,
+                _ => unreachable!("what is written is in pinned memory or on the device"),
+            }
+            Ok(())
+        });
+        match written {
+            Ok(records) => {
+                for (moving, record) in moves.into_iter().zip(records) {
+                    moving.finish_saving(Some(Saved::Disk(Arc::new(record))));
+                }
+            }
+            Err(error) => {
+                if let Ok(mut entries) = table.lock() {
+                    entries.stats.failed_writes += 1;
+                    entries.last_failed_write = Some(Arc::new(error));
+                }
+            }
+        }
+    }
+
+    fn read(&mut self, file: &SpillFile, moving: Moving, mut target: Buffer<u8>) {
+        let Some(Saved::Disk(record)) = &moving.saved else { return };
+        let _span = slow_path!("unspill from disk", bytes = moving.bytes);
+        let read = file.read(&mut self.scratch, record, |range, bytes| {
+            self.stream.upload_into(bytes, target.slice_mut(range)?)
+        });
+        match read {
+            Ok(()) => moving.finish_loading(target),
+            Err(error) => {
+                drop(target);
+                moving.fail_loading(error);
+            }
+        }
+    }
+}

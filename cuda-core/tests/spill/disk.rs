@@ -1,0 +1,85 @@
+//! The store's file.
+
+use std::fs::File;
+use std::os::unix::fs::{FileExt, MetadataExt};
+
+use cuda_core::{ErrorKind, Result, SpillStore, Tier};
+use cuda_test_utils::rig;
+
+use crate::faulty_file::open_file_in;
+use crate::support::*;
+
+fn the_file(engine: &Engine) -> Result<File> {
+    Ok(File::options().read(true).write(true).open(open_file_in(engine.folder.path()).unwrap())?)
+}
+
+/// A file with no name and no link goes with its last descriptor, as it does at a kill.
+#[test]
+fn the_file_has_no_name_is_its_owners_alone_and_keeps_to_its_cap() -> Result<()> {
+    let engine = Engine::new(1, 0, 4)?;
+    for _ in 0..5 {
+        engine.assert_intact(&engine.pieces(4)?);
+    }
+    let metadata = the_file(&engine)?.metadata()?;
+    assert_eq!((metadata.mode() & 0o777, metadata.nlink()), (0o600, 0));
+    assert_eq!(metadata.len(), 4 * PIECE as u64);
+    assert_eq!(engine.folder.path().read_dir()?.count(), 0);
+    let Engine { budget, store, folder, .. } = engine;
+    drop((budget, store));
+    assert_eq!(open_file_in(folder.path()), None);
+    Ok(())
+}
+
+#[test]
+fn scattered_space_is_all_usable() -> Result<()> {
+    let engine = Engine::new(2, 0, 4)?;
+    let mut parts = Vec::new();
+    for seed in 0..4 {
+        parts.push(engine.piece(seed, 0)?);
+        engine.spill_all()?;
+    }
+    drop((parts.remove(2), parts.remove(0)));
+    let double = engine.stream.upload_in(&engine.budget, &words(7, PIECE / 2))?;
+    let double = engine.budget.spillable(double, 0)?;
+    engine.spill_all()?;
+    assert_eq!((double.tier(), engine.read(&double)?), (Tier::Disk, words(7, PIECE / 2)));
+    assert_eq!(engine.read(&parts[1])?, words(3, PIECE / 4));
+    Ok(())
+}
+
+#[test]
+fn a_damaged_or_shortened_file_is_an_error_and_never_data() -> Result<()> {
+    let engine = Engine::new(1, 0, 4)?;
+    let parts = engine.pieces(2)?;
+    engine.spill_all()?;
+    let file = the_file(&engine)?;
+    let mut byte = [0];
+    file.read_exact_at(&mut byte, 1000)?;
+    file.write_all_at(&[byte[0] ^ 1], 1000)?;
+    file.set_len(PIECE as u64 + 4096)?;
+    for (part, problem) in parts.iter().zip(["is damaged", "could not be read"]) {
+        part.prefetch(&engine.budget);
+        let error = engine.read(part).unwrap_err();
+        let message = error.to_string();
+        assert_eq!(
+            (error.kind(), part.tier(), engine.budget.used()),
+            (ErrorKind::Io, Tier::Disk, 0)
+        );
+        assert!(message.contains(problem), "{message}");
+        assert!(message.contains(engine.folder.path().to_str().unwrap()), "{message}");
+    }
+    file.write_all_at(&byte, 1000)?;
+    engine.assert_intact(&parts[..1]);
+    Ok(())
+}
+
+#[test]
+fn a_folder_that_cannot_hold_a_file_is_named() -> Result<()> {
+    let (rig, file) = (rig(), tempfile::NamedTempFile::new()?);
+    for path in [file.path(), &file.path().with_extension("absent")] {
+        let error = SpillStore::builder(&rig.device()).directory(path, PIECE).build().unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Io);
+        assert!(error.to_string().contains(path.to_str().unwrap()), "{error}");
+    }
+    Ok(())
+}

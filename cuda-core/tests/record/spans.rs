@@ -3,9 +3,11 @@
 use std::cell::RefCell;
 use std::fmt::Debug;
 
-use cuda_core::{Arena, MIB, MemoryResource, PagePool, Result, SleepContents, VirtualBuffer};
+use cuda_core::{
+    Arena, MIB, MemoryResource, PagePool, Result, SleepContents, SpillStore, VirtualBuffer,
+};
 use cuda_test_utils::sim::Machine;
-use cuda_test_utils::{Latch, Rig, isolated, stream};
+use cuda_test_utils::{Latch, Rig, block_on, isolated, stream};
 use tracing::field::Field;
 use tracing::span::{Attributes, Id, Record};
 use tracing::{Event, Metadata, Subscriber};
@@ -103,5 +105,17 @@ fn taking_back_idle_memory_has_a_span() {
         let pages = PagePool::builder(&rig.device()).cap(128 * MIB).build()?;
         pages.prefill(80 * MIB)?;
         rig.device().new_stream()?.alloc::<u8>(80 * MIB).map(|_| assert_heard("reclaim"))
+    });
+}
+
+#[test]
+fn spilling_and_bringing_back_have_spans() {
+    listening(|| {
+        let stream = stream();
+        let store = SpillStore::builder(stream.device()).pinned(MIB).build()?;
+        let budget = store.budget(stream.device().clone(), MIB);
+        let part = budget.spillable(stream.zeros_in::<u8>(&budget, 100)?, 0)?;
+        block_on(store.spill(1)).map(|()| assert_heard("spill 100"))?;
+        block_on(part.get(&budget, &stream)).map(|_| assert_heard("unspill 100"))
     });
 }

@@ -83,3 +83,10 @@ unsafe extern "C" fn pread64(descriptor: c_int, into: *mut c_void, len: usize, a
         libc::syscall(libc::SYS_pread64, descriptor, into, len, at)
     })
 }
+
+#[unsafe(no_mangle)]
+extern "C" fn fdatasync(descriptor: c_int) -> c_int {
+    // SAFETY: the call takes no pointer.
+    unless_failing(descriptor, || unsafe { libc::syscall(libc::SYS_fdatasync, descriptor) })
+        as c_int
+}

@@ -65,6 +65,11 @@ impl PinnedCache {
         self.slabs.prefill(bytes)
     }
 
+    /// Like `usage`, with no look at the streams.
+    pub(crate) fn known_usage(&self) -> Usage {
+        self.slabs.known_usage()
+    }
+
     /// Drops this handle. If it is the last owner, returns the error that dropping sends to the
     /// hook.
     pub fn close(self) -> Result<()> {

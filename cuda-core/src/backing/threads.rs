@@ -19,6 +19,8 @@ const MOST_GATHERERS: usize = 16;
 const MOST_FOR_FAULTS: usize = 16;
 /// Less than this for each thread does not pay for waking it.
 const LEAST_SHARE: usize = MIB;
+/// The same for a kept thread that reads a file, which is slower than a copy.
+const LEAST_READ: usize = 384 * KIB;
 /// Below this, starting threads takes longer than they save.
 const LEAST_FOR_NEW_THREADS: usize = 4 * MIB;
 /// Each piece costs a driver call.
@@ -41,6 +43,8 @@ pub(crate) enum Threads<'a> {
     #[cfg(target_os = "linux")]
     PageFaults,
     Pool(&'a ThreadPool),
+    /// Like `Pool`, for reading files.
+    PoolReaders(&'a ThreadPool),
 }
 
 /// How a transfer of some size is cut up.
@@ -53,6 +57,10 @@ pub(crate) struct Pace<'a> {
 }
 
 impl<'a> Threads<'a> {
+    pub(crate) fn for_reading(self) -> Self {
+        if let Self::Pool(pool) = self { Self::PoolReaders(pool) } else { Self::Readers }
+    }
+
     pub(crate) fn pace(self, bytes: usize) -> Pace<'a> {
         let most = match self {
             Self::Scoped if bytes < LEAST_FOR_NEW_THREADS => 1,
@@ -63,11 +71,12 @@ impl<'a> Threads<'a> {
             Self::Gatherers => MOST_GATHERERS,
             #[cfg(target_os = "linux")]
             Self::PageFaults => MOST_FOR_FAULTS.min(bytes / super::host_copy::HUGE_PAGE),
-            Self::Pool(pool) => pool.current_num_threads() + 1,
+            Self::Pool(pool) | Self::PoolReaders(pool) => pool.current_num_threads() + 1,
         };
-        let threads = match (self, most.min(bytes / LEAST_SHARE)) {
+        let share = if let Self::PoolReaders(_) = self { LEAST_READ } else { LEAST_SHARE };
+        let threads = match (self, most.min(bytes / share)) {
             (_, 0 | 1) => 1,
-            (Self::Pool(_), wanted) => wanted,
+            (Self::Pool(_) | Self::PoolReaders(_), wanted) => wanted,
             (_, wanted) => wanted.min(cores()),
         };
         // PCIe carries one piece while the thread copies its next.
@@ -124,7 +133,7 @@ impl Pace<'_> {
             }
         };
         match self.source {
-            Threads::Pool(pool) => pool.in_place_scope(|scope| {
+            Threads::Pool(pool) | Threads::PoolReaders(pool) => pool.in_place_scope(|scope| {
                 for _ in 1..self.threads {
                     scope.spawn(|_| take_part());
                 }

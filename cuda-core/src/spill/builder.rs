@@ -3,10 +3,13 @@ use std::sync::Arc;
 
 use super::file::SpillFile;
 use super::workers::Workers;
-use super::{Disk, SpillStore, Store, Table};
+use super::{SpillStore, Store, Table};
 use crate::alloc::PinnedCache;
 use crate::base::{Error, Result};
 use crate::runtime::{Device, Stream};
+
+/// While one waits for the disk, the others copy and check.
+const FILE_THREADS: usize = 4;
 
 /// The options of a [`SpillStore`], from [`SpillStore::builder`]. Give it one tier or both.
 #[derive(Debug, Clone)]
@@ -23,7 +26,7 @@ impl SpillStoreBuilder {
         Self { device: device.clone(), pinned_cap: 0, directory: None, headroom: 1.0 / 16.0 }
     }
 
-    /// The most pinned memory that it takes. That is pinned as it is needed, and kept.
+    /// The most pinned memory that it takes. That is pinned a little ahead of need, and kept.
     pub fn pinned(self, cap: usize) -> Self {
         Self { pinned_cap: cap, ..self }
     }
@@ -31,8 +34,7 @@ impl SpillStoreBuilder {
     /// Where what the pinned memory cannot hold goes: into one file of at most `cap` bytes, in which
     /// each buffer takes a multiple of 4 KiB.
     ///
-    /// The file has no name, only its owner may read it, and it is gone however the process ends. The
-    /// store then has four threads, which end with it.
+    /// The file has no name, only its owner may read it, and it is gone however the process ends.
     pub fn directory(self, path: impl Into<PathBuf>, cap: usize) -> Self {
         Self { directory: Some((path.into(), cap)), ..self }
     }
@@ -58,12 +60,12 @@ impl SpillStoreBuilder {
             let problem = format!("the headroom is a share from 0 to under 1, not {headroom}");
             return Err(Error::invalid(problem));
         }
-        let disk = directory.map(|(path, cap)| -> Result<Disk> {
-            let file = Arc::new(SpillFile::create(path, cap)?);
-            Ok(Disk { file, workers: device.gpu().deferred_drop(Workers::start(&device)?) })
-        });
+        let file = directory.map(|(path, cap)| SpillFile::create(path, cap)).transpose()?;
+        let workers = Workers::start(&device, if file.is_some() { FILE_THREADS } else { 1 })?;
         Ok(SpillStore(Arc::new(Store {
-            disk: disk.transpose()?,
+            workers: device.gpu().deferred_drop(workers),
+            file: file.map(Arc::new),
+            is_pinning: Arc::default(),
             table: Arc::new(Table::new(device.driver())),
             pinned: PinnedCache::new(&device, pinned_cap),
             pinned_cap,

@@ -12,6 +12,7 @@ use std::sync::Arc;
 
 use rangemap::RangeSet;
 
+use crate::backing::with_room_for;
 use crate::base::{Error, ErrorKind, KIB, MIB, Mutex, Rank, Result, read_at, write_at};
 
 /// Direct I/O takes addresses, offsets and lengths that are multiples of this.
@@ -50,17 +51,21 @@ struct Segment {
     in_buffer: Range<usize>,
 }
 
-/// A thread's aligned memory, through which the bytes pass.
+/// A thread's memory, through which the bytes pass. It is in huge pages where the system has them,
+/// which can treble the rate of direct I/O.
+#[derive(Default)]
 pub(super) struct Scratch(Vec<u8>);
 
 impl Scratch {
-    pub(super) fn new() -> Self {
-        Self(vec![0; SEGMENT + BLOCK])
-    }
+    const ALIGNMENT: usize = 2 * MIB;
 
-    fn aligned(&mut self) -> &mut [u8] {
+    fn aligned(&mut self) -> Result<&mut [u8]> {
+        if self.0.is_empty() {
+            self.0 = with_room_for(SEGMENT + Self::ALIGNMENT)?;
+            self.0.resize(SEGMENT + Self::ALIGNMENT, 0);
+        }
         let address = self.0.as_ptr().addr();
-        &mut self.0[address.next_multiple_of(BLOCK) - address..][..SEGMENT]
+        Ok(&mut self.0[address.next_multiple_of(Self::ALIGNMENT) - address..][..SEGMENT])
     }
 }
 
@@ -114,7 +119,7 @@ impl SpillFile {
         extents: Vec<Extent>,
         mut fill: impl FnMut(usize, Range<usize>, &mut [u8]) -> Result<()>,
     ) -> Result<Vec<Record>> {
-        let scratch = scratch.aligned();
+        let scratch = scratch.aligned()?;
         let flush = |run: &Range<usize>, scratch: &[u8]| {
             write_at(&self.file, run.start as u64, &scratch[..run.len()])
                 .map_err(|error| self.failure("written", error.kind(), error))
@@ -153,7 +158,7 @@ impl SpillFile {
     ) -> Result<()> {
         let mut checksum = crc32fast::Hasher::new();
         for Segment { in_file, in_buffer } in record.extent.segments() {
-            let blocks = &mut scratch.aligned()[..in_file.len()];
+            let blocks = &mut scratch.aligned()?[..in_file.len()];
             read_at(&self.file, in_file.start as u64, blocks)
                 .map_err(|error| self.failure("read", error.kind(), error))?;
             let data = &blocks[..in_buffer.len()];

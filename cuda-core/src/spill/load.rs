@@ -130,7 +130,7 @@ impl Store {
         account: &Arc<BudgetAccount>,
         room: &mut Option<Allocation>,
     ) -> Result<bool> {
-        let entered = self.to_device.gpu().enter()?;
+        let entered = self.late.gpu().enter()?;
         let mut entries = self.table.lock()?;
         let Some(room) = room.take_if(|_| entries.get(id).is_some_and(is_loadable)) else {
             return Ok(false);
@@ -147,9 +147,9 @@ impl Store {
             let is_late = writes.iter().any(|write| write.is_pending(&entered));
             if is_late { &self.late } else { &self.to_device }.copy(&**source, &mut target)?;
             moving.finish_loading(target);
-        } else if let Some(disk) = &self.disk {
+        } else if let Some(file) = &self.file {
             moving.hand_to_workers();
-            disk.workers.send(Job::Read(disk.file.clone(), moving, target));
+            self.workers.send(Job::Read(file.clone(), moving, target));
         }
         Ok(true)
     }

@@ -2,7 +2,7 @@
 //!
 //! The [`table`] says where each one is. The thread that needs room [evicts](evict), and the thread
 //! that needs a buffer [loads](load) it: each queues the copies on the store's streams, and waits for
-//! none of them. Only the [`file`] has [`workers`].
+//! none of them. The [`workers`] serve the [`file`](mod@file), and pin memory ahead.
 
 mod builder;
 mod entry;
@@ -18,22 +18,25 @@ mod workers;
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 pub use builder::SpillStoreBuilder;
 use entry::List;
 pub(crate) use entry::{EntryId, Scope};
 pub(crate) use evict::{Evictor, Urgency};
+use file::SpillFile;
 pub use guard::{Resident, ResidentMut};
 pub use spillable::{Spillable, Tier};
 use table::Table;
-use tiers::Disk;
+use workers::Workers;
 
 use crate::alloc::{AccountId, Budget, BudgetAccount, PinnedCache};
 use crate::base::Result;
+use crate::context::DeferredDrop;
 use crate::runtime::{Device, Stream};
 
 /// Where a device's [`Spillable`] buffers go when their memory is needed: to pinned memory, and from
-/// there to a folder. Clones share one store.
+/// there to a folder. Clones share one store. It has a thread, or four with a folder, which end with it.
 ///
 /// ```
 /// use cuda_core::{MIB, MemoryResource, SpillStore, Tier};
@@ -58,10 +61,13 @@ static_assertions::assert_impl_all!(SpillStore: Send, Sync);
 
 struct Store {
     /// Dropped first, since that waits for the jobs that still hold buffers.
-    disk: Option<Disk>,
+    workers: DeferredDrop<Workers>,
+    file: Option<Arc<SpillFile>>,
     table: Arc<Table>,
     pinned: PinnedCache,
     pinned_cap: usize,
+    /// Whether a worker is pinning ahead, or has failed to.
+    is_pinning: Arc<AtomicBool>,
     /// The share of each budget, and of the pinned memory, that is freed ahead of need.
     headroom: f64,
     to_host: Stream,

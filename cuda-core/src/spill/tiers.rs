@@ -2,6 +2,7 @@
 
 use std::num::NonZeroUsize;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::Store;
 use super::entry::{List, Order, Saved};
@@ -9,16 +10,15 @@ use super::evict::BATCH_BYTES;
 use super::file::{Extent, SpillFile};
 use super::moving::{Moving, Route};
 use super::table::first_of;
-use super::workers::{Job, Workers};
-use crate::base::{Error, ErrorKind, Result, slow_path};
-use crate::context::{DeferredDrop, Entered};
+use super::workers::Job;
+use crate::base::{Error, ErrorKind, KIB, MIB, Result, slow_path};
+use crate::context::Entered;
 use crate::memory::{Buffer, MemoryResource};
 use crate::runtime::Stream;
 
-pub(super) struct Disk {
-    pub(super) file: Arc<SpillFile>,
-    pub(super) workers: DeferredDrop<Workers>,
-}
+/// A store that holds less pins only as it must.
+const LEAST_TO_PIN_AHEAD: usize = 64 * MIB;
+const MOST_PINNED_AHEAD: usize = 256 * MIB;
 
 /// What became of some victims. Those that were neither freed nor sent to the file are as they were.
 #[derive(Default)]
@@ -84,6 +84,7 @@ impl Store {
         }
         self.write(plan.to_disk);
         if plan.pinned > 0 {
+            self.pin_ahead(plan.pinned);
             self.demote_ahead();
         }
         saving
@@ -110,11 +111,11 @@ impl Store {
             Err(error) if error.kind() == ErrorKind::OutOfMemory => error,
             Err(error) => return Err(error.into()),
         };
-        let Some(disk) = &self.disk else { return Err(Obstacle::Full(refusal)) };
+        let Some(file) = &self.file else { return Err(Obstacle::Full(refusal)) };
         if victim.bytes <= self.pinned_cap && self.demote_for(victim.order, victim.bytes)? {
             return Err(Obstacle::Demoting);
         }
-        let extent = self.take_extent(disk, victim.bytes).map_err(Obstacle::Full)?;
+        let extent = self.take_extent(file, victim.bytes).map_err(Obstacle::Full)?;
         plan.to_disk.push((victim, extent));
         Ok(())
     }
@@ -138,9 +139,9 @@ impl Store {
         }
     }
 
-    fn take_extent(&self, disk: &Disk, bytes: usize) -> Result<Extent> {
+    fn take_extent(&self, file: &SpillFile, bytes: usize) -> Result<Extent> {
         loop {
-            let outcome = disk.file.allocate(bytes);
+            let outcome = file.allocate(bytes);
             if outcome.is_ok() || !self.drop_spare(List::SpareOnDisk, bytes) {
                 return outcome;
             }
@@ -159,9 +160,29 @@ impl Store {
         Ok(self.demote(bytes.saturating_sub(demoting), Some(victim)) > 0 || demoting > 0)
     }
 
+    /// Pinning is slower than PCIe, so a worker does it beside the copies. After a failure, that is left
+    /// to the requests.
+    fn pin_ahead(&self, batch: usize) {
+        let usage = self.pinned.known_usage();
+        let idle = usage.cached + usage.awaiting_free;
+        // Whole batches like the last, since a buffer cannot span two slabs.
+        let batch = batch.next_multiple_of(4 * KIB);
+        let slab = (usage.live / 4).min(MOST_PINNED_AHEAD) / batch * batch;
+        // The last of the cap is left to the requests, which know what sizes they need.
+        let has_room = self.pinned_cap - (usage.live + idle) >= 3 * slab;
+        if usage.live >= LEAST_TO_PIN_AHEAD
+            && idle < 2 * slab
+            && has_room
+            && !self.is_pinning.swap(true, Relaxed)
+        {
+            let job = Job::Pin(self.pinned.clone(), usage.cached + slab, self.is_pinning.clone());
+            self.workers.send(job);
+        }
+    }
+
     /// Restores the pinned memory's headroom. Spare copies count as free.
     fn demote_ahead(&self) {
-        let Some(Ok(entries)) = self.disk.as_ref().map(|_| self.table.lock()) else { return };
+        let Some(Ok(entries)) = self.file.as_ref().map(|_| self.table.lock()) else { return };
         let kept = entries.stats.pinned.saturating_sub(entries.demoting);
         drop(entries);
         let mut excess = kept.saturating_sub(self.pinned_cap - self.headroom_of(self.pinned_cap));
@@ -174,14 +195,14 @@ impl Store {
 
     /// Starts writing about `bytes` of pinned memory to the file, and says how many it has.
     fn demote(&self, bytes: usize, below: Option<Order>) -> usize {
-        let (Some(disk), Ok(mut entries)) = (&self.disk, self.table.lock()) else { return 0 };
+        let (Some(file), Ok(mut entries)) = (&self.file, self.table.lock()) else { return 0 };
         let listed = entries.members(List::Demotable);
         let ids = first_of(listed.take_while(|it| below.is_none_or(|last| it.order < last)), bytes);
         let begin = |id| Moving::begin(&self.table, &mut entries, id, |_| Route::Down);
         let victims = Vec::from_iter(ids.into_iter().map(begin));
         drop(entries);
         let place = |victim: Moving| {
-            let extent = self.take_extent(disk, victim.bytes).ok()?;
+            let extent = self.take_extent(file, victim.bytes).ok()?;
             Some((victim, extent))
         };
         let writes = Vec::from_iter(victims.into_iter().map_while(place));
@@ -191,11 +212,11 @@ impl Store {
     }
 
     fn write(&self, mut writes: Vec<(Moving, Extent)>) {
-        if let Some(disk) = self.disk.as_ref().filter(|_| !writes.is_empty()) {
+        if let Some(file) = self.file.as_ref().filter(|_| !writes.is_empty()) {
             for (moving, _) in &mut writes {
                 moving.hand_to_workers();
             }
-            disk.workers.send(Job::Write(disk.file.clone(), self.table.clone(), writes));
+            self.workers.send(Job::Write(file.clone(), self.table.clone(), writes));
         }
     }
 }

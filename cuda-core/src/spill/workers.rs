@@ -1,6 +1,8 @@
-//! The threads that read and write the file, so that no task waits for the disk by blocking.
+//! The threads that read and write the file and pin memory ahead, so that no task blocks for those.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
@@ -10,18 +12,18 @@ use super::entry::Saved;
 use super::file::{Extent, Scratch, SpillFile};
 use super::moving::Moving;
 use super::table::Table;
+use crate::alloc::PinnedCache;
 use crate::base::{Result, slow_path};
 use crate::context::Teardown;
 use crate::memory::Buffer;
 use crate::runtime::{Device, Stream};
 
-/// While one waits for the disk, the others copy and check.
-const THREADS: usize = 4;
-
 pub(super) enum Job {
     Write(Arc<SpillFile>, Arc<Table>, Vec<(Moving, Extent)>),
     /// Into a buffer on the device.
     Read(Arc<SpillFile>, Moving, Buffer<u8>),
+    /// Until that much is idle. It clears the flag if it succeeds.
+    Pin(PinnedCache, usize, Arc<AtomicBool>),
 }
 
 /// Dropping it waits for the jobs that have been sent.
@@ -41,12 +43,12 @@ struct Worker {
 }
 
 impl Workers {
-    pub(super) fn start(device: &Device) -> Result<Self> {
+    pub(super) fn start(device: &Device, count: usize) -> Result<Self> {
         let (jobs, queue) = mpsc::channel();
         let queue = Arc::new(Mutex::new(queue));
         let mut workers = Self { jobs: Some(jobs), threads: Vec::new() };
-        for _ in 0..THREADS {
-            let worker = Worker { stream: copy_stream(device)?, scratch: Scratch::new() };
+        for _ in 0..count {
+            let worker = Worker { stream: copy_stream(device)?, scratch: Scratch::default() };
             let queue = queue.clone();
             let thread = thread::Builder::new().name("ferrule-spill".into());
             workers.threads.push(thread.spawn(move || worker.serve(&queue))?);
@@ -80,6 +82,9 @@ impl Worker {
             _ = catch_unwind(AssertUnwindSafe(|| match job {
                 Job::Write(file, table, writes) => self.write(&file, &table, writes),
                 Job::Read(file, moving, target) => self.read(&file, moving, target),
+                Job::Pin(cache, bytes, is_pinning) => {
+                    is_pinning.store(cache.prefill(bytes).is_err(), Relaxed);
+                }
             }));
         }
     }

@@ -1,8 +1,11 @@
 //! What moves, when, and where to.
 
+use std::time::{Duration, Instant};
+
 use cuda_core::Tier::{Device, Disk, Pinned};
 use cuda_core::{
-    Budget, ErrorKind, Graph, MemoryResource, PinnedCache, Result, SleepContents, SpillStore, Tier,
+    Budget, ErrorKind, Graph, MIB, MemoryHolder, MemoryKind, MemoryResource, PinnedCache, Result,
+    SleepContents, SpillStore, Tier,
 };
 use cuda_test_utils::kernels::Kernels;
 use cuda_test_utils::{Latch, block_on, rig};
@@ -257,5 +260,26 @@ fn aborted_work_follows_its_own_buffer_through_the_tiers_and_no_other() -> Resul
     let words = block_on(tainted.get(&engine.budget, &reader))?;
     assert_eq!(reader.download(&words).unwrap_err().kind(), ErrorKind::Aborted);
     assert_eq!(failing.synchronize().unwrap_err().kind(), ErrorKind::Aborted);
+    Ok(())
+}
+
+#[test]
+fn a_large_store_pins_ahead_and_can_still_fill_its_cap() -> Result<()> {
+    let Engine { budget, store, stream, .. } = &Engine::new(64, 2048, 0)?;
+    let spill = |_| -> Result<_> {
+        let part = budget.spillable(budget.alloc::<u8>(stream, 4 * MIB)?, 0)?;
+        block_on(store.spill(1)).map(|()| part)
+    };
+    let _first = (0..16).map(spill).collect::<Result<Vec<_>>>()?;
+    let start = Instant::now();
+    let is_ahead = |holder: &MemoryHolder| {
+        holder.kind == MemoryKind::Pinned && holder.usage.cached >= 16 * MIB
+    };
+    while !stream.device().memory_report()?.holders.iter().any(is_ahead) {
+        assert!(start.elapsed() < Duration::from_secs(60), "nothing was pinned ahead");
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    let _rest = (0..16).map(spill).collect::<Result<Vec<_>>>()?;
+    assert_eq!(store.stats().pinned, 128 * MIB);
     Ok(())
 }

@@ -71,9 +71,19 @@ pub(super) fn pinned(bench: &Bench) -> Result<()> {
         stream.copy(&whole, &mut on_host)?;
         Ok(stream.synchronize()?)
     });
+    let cache = PinnedCache::new(&bench.device, GIB);
+    let pair = |_| Ok((stream.zeros::<u8>(64 * KIB)?, cache.alloc(stream, 64 * KIB)?));
+    let mut pairs = (0..small).map(pair).collect::<Result<Vec<_>>>()?;
+    let batches = Subject::each("copy_batch", || {
+        for batch in pairs.chunks_mut(128) {
+            stream.copy_batch(batch.iter_mut().map(|(from, to)| (&*from, to)))?;
+        }
+        Ok(stream.synchronize()?)
+    });
     let rate = |bytes| Unit::GigabytesPerSecond { bytes };
     let entrants = [
         (cases[0], rate(small * 64 * KIB), shelf.spiller(64 * KIB, small)),
+        (cases[0], rate(small * 64 * KIB), batches),
         (cases[1], rate(10 * small * 64 * KIB), shelf.spiller(64 * KIB, 10 * small)),
         (cases[2], rate(large * PIECE), shelf.spiller(PIECE, large)),
         (cases[2], rate(large * PIECE), link),

@@ -103,7 +103,7 @@ impl CopyThreads {
         ranges: impl IntoIterator<Item = (u64, impl Into<ViewMut<'t, T>>)>,
     ) -> Result<()> {
         let ranges = with_views(ranges);
-        self.with_threads(|threads| stream.read_file_by(threads, file, &ranges))
+        self.with_threads(|threads| stream.read_file_by(threads.for_reading(), file, &ranges))
     }
 
     /// [`Stream::write_file`], on these threads.

@@ -5,7 +5,7 @@ use std::task::{Context, Poll, Waker};
 
 use super::entry::{Entry, List, Scope, enlist};
 use super::moving::{Moving, Route};
-use super::table::{Entries, Transit, first_of};
+use super::table::{Awaited, Entries, Transit, first_of};
 use super::{SpillStore, Store};
 use crate::alloc::BudgetAccount;
 use crate::base::{Error, MIB, Result};
@@ -26,8 +26,10 @@ pub(crate) enum Urgency {
 pub(crate) struct Evictor<'a> {
     store: Option<&'a Store>,
     urgency: Urgency,
-    /// The count of failed writes, from when it began to wait.
+    /// The count of failed writes, from when it began to look for room.
     failures_seen: Option<u64>,
+    /// With the count of such moves that had ended by then.
+    waiting: Option<(Awaited, u64)>,
     has_found_nothing: bool,
     /// All that it has evicted.
     pub(crate) freed: usize,
@@ -36,7 +38,14 @@ pub(crate) struct Evictor<'a> {
 impl<'a> Evictor<'a> {
     pub(crate) fn new(store: Option<&'a SpillStore>, urgency: Urgency) -> Self {
         let store = store.map(|store| &*store.0);
-        Self { store, urgency, failures_seen: None, has_found_nothing: false, freed: 0 }
+        Self {
+            store,
+            urgency,
+            failures_seen: None,
+            waiting: None,
+            has_found_nothing: false,
+            freed: 0,
+        }
     }
 
     /// Frees about `bytes`, and says whether the request is worth another try.
@@ -56,12 +65,17 @@ impl<'a> Evictor<'a> {
             let evicted = self.poll_evict(store, scope, bytes, None);
             return Poll::Ready(Ok(matches!(evicted, Poll::Ready(Ok(true)))));
         }
-        // The move that it waited for may have made the room.
-        let has_waited = self.failures_seen.is_some();
-        if has_waited && self.failed_write(&*store.table.lock()?).is_none() {
-            self.failures_seen = None;
-            self.has_found_nothing = false;
-            return Poll::Ready(Ok(true));
+        if let Some((awaited, count)) = self.waiting.take() {
+            let mut waker = Some(context.waker().clone());
+            let mut entries = store.table.lock()?;
+            if entries.ends(awaited).count == count {
+                return self.wait_for(awaited, &mut entries, &mut waker);
+            }
+            // The move that has ended may have made the room.
+            if self.failed_write(&entries).is_none() {
+                self.has_found_nothing = false;
+                return Poll::Ready(Ok(true));
+            }
         }
         let evicted =
             std::task::ready!(self.poll_evict(store, scope, bytes, Some(context.waker())));
@@ -97,8 +111,7 @@ impl<'a> Evictor<'a> {
                 if freed > 0 || transit == Transit::default() {
                     break;
                 }
-                enlist(&mut entries.wakers, &mut waker);
-                return Poll::Pending;
+                return self.wait_for(Awaited::AnyMove, &mut entries, &mut waker);
             }
             let begin = |id| Moving::begin(&store.table, &mut entries, id, Route::out);
             let victims = Vec::from_iter(ids.into_iter().map(begin));
@@ -112,8 +125,7 @@ impl<'a> Evictor<'a> {
                 Some(obstacle) => {
                     let mut entries = store.table.lock()?;
                     if obstacle.may_pass() && entries.with_workers > 0 {
-                        enlist(&mut entries.wakers, &mut waker);
-                        return Poll::Pending;
+                        return self.wait_for(Awaited::WorkersMove, &mut entries, &mut waker);
                     }
                     drop(entries);
                     obstacle.into_result()?;
@@ -121,6 +133,18 @@ impl<'a> Evictor<'a> {
             }
         }
         Poll::Ready(Ok(freed > 0))
+    }
+
+    fn wait_for<T>(
+        &mut self,
+        awaited: Awaited,
+        entries: &mut Entries,
+        waker: &mut Option<Waker>,
+    ) -> Poll<T> {
+        let ends = entries.ends(awaited);
+        enlist(&mut ends.wakers, waker);
+        self.waiting = Some((awaited, ends.count));
+        Poll::Pending
     }
 
     /// The error of a write that has failed since this was first asked.

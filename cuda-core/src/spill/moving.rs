@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use super::entry::{Entry, EntryId, OnDevice, Order, Saved, Scope};
-use super::table::{Entries, Table, Transit};
+use super::table::{Awaited, Entries, Table, Transit};
 use crate::alloc::BudgetAccount;
 use crate::base::Error;
 use crate::context::Fallible;
@@ -148,7 +148,13 @@ impl Drop for Moving {
         let Ok(mut entries) = self.table.lock() else { return };
         self.count(&mut entries, usize::wrapping_sub);
         entries.with_workers -= usize::from(self.is_with_workers);
-        let mut wakers = std::mem::take(&mut entries.wakers);
+        let mut wakers = Vec::new();
+        let by_workers = self.is_with_workers.then_some(Awaited::WorkersMove);
+        for awaited in by_workers.into_iter().chain([Awaited::AnyMove]) {
+            let ends = entries.ends(awaited);
+            ends.count += 1;
+            wakers.append(&mut ends.wakers);
+        }
         let stays = entries.edit(self.order.id, |entry| {
             entry.is_moving = false;
             wakers.append(&mut entry.wakers);

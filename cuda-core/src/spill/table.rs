@@ -32,7 +32,22 @@ pub(super) struct Entries {
     /// The moves that the workers have yet to finish.
     pub(super) with_workers: usize,
     pub(super) last_failed_write: Option<Arc<Error>>,
-    /// Woken when any move ends.
+    /// By [`Awaited`].
+    ends: [Ends; 2],
+}
+
+/// What a request that is short of room waits for. One that has found the tiers full must not hear of
+/// another's attempt, or the two would keep waking each other.
+#[derive(Clone, Copy)]
+pub(super) enum Awaited {
+    AnyMove,
+    WorkersMove,
+}
+
+/// How many such moves have ended, and who waits for the next.
+#[derive(Default)]
+pub(super) struct Ends {
+    pub(super) count: u64,
     pub(super) wakers: Vec<Waker>,
 }
 
@@ -140,6 +155,10 @@ impl Entries {
     pub(super) fn take_spare(&mut self, list: List, bytes: usize) -> Vec<Saved> {
         let ids = first_of(self.members(list), bytes);
         ids.into_iter().filter_map(|id| self.edit(id, |entry| entry.saved.take())?).collect()
+    }
+
+    pub(super) fn ends(&mut self, awaited: Awaited) -> &mut Ends {
+        &mut self.ends[awaited as usize]
     }
 
     pub(super) fn transit(&self, scope: Scope) -> Transit {

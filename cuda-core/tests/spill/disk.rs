@@ -4,7 +4,7 @@ use std::fs::File;
 use std::os::unix::fs::{FileExt, MetadataExt};
 
 use cuda_core::{ErrorKind, Result, SpillStore, Tier};
-use cuda_test_utils::rig;
+use cuda_test_utils::{Latch, rig};
 
 use crate::faulty_file::open_file_in;
 use crate::support::*;
@@ -80,6 +80,36 @@ fn a_folder_that_cannot_hold_a_file_is_named() -> Result<()> {
         let error = SpillStore::builder(&rig.device()).directory(path, PIECE).build().unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Io);
         assert!(error.to_string().contains(path.to_str().unwrap()), "{error}");
+    }
+    Ok(())
+}
+
+/// The write cannot end while its source is being written by a stream that is held.
+#[test]
+fn tasks_that_wait_for_the_disk_sleep_until_it_has_finished() -> Result<()> {
+    let engine = Engine::new(2, 1, 8)?;
+    let Engine { budget, stream, .. } = &engine;
+    let other = stream.device().new_stream()?;
+    let queries = [(); 2].map(|()| budget.child(PIECE));
+    drop((engine.pieces(1)?, engine.spill_all()?));
+    let mut slow = stream.zeros_in::<u8>(budget, PIECE)?;
+    let _second = piece_in(&queries[1], &other, 1, 0)?;
+    other.synchronize()?;
+    let latch = Latch::hold(stream);
+    stream.fill(&mut slow, 1)?;
+    let _slow = budget.spillable(slow, -1)?;
+    at_once(engine.store.spill(1))?;
+    let _first = piece_in(&queries[0], &other, 0, 0)?;
+
+    let mut tasks = queries.each_ref().map(|query| Task::waiting(query.reserve_async(PIECE)));
+    for task in &mut tasks {
+        task.nudge();
+        task.assert_waits();
+    }
+    assert!(!tasks.iter().any(Task::is_woken));
+    latch.release();
+    while tasks[0].run().transpose()?.is_none() {
+        std::thread::yield_now();
     }
     Ok(())
 }

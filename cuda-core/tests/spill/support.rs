@@ -121,6 +121,11 @@ impl<'a, T> Task<'a, T> {
         self.alarm.0.load(SeqCst)
     }
 
+    /// Makes its next run poll it for no reason, as an executor may.
+    pub(crate) fn nudge(&self) {
+        self.alarm.0.store(true, SeqCst);
+    }
+
     pub(crate) fn run(&mut self) -> Option<T> {
         let waker = Waker::from(self.alarm.clone());
         while self.alarm.0.swap(false, SeqCst) {

@@ -11,10 +11,10 @@ use cuda_core::{
 use cuda_test_utils::block_on;
 use cuda_test_utils::kernels::pattern;
 
-use crate::Outcome;
 use crate::serving::Tenant;
 use crate::spilling::spill;
 use crate::worker::{Patterned, Worker, lock};
+use crate::{Outcome, full};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub(crate) enum Mix {
@@ -26,33 +26,36 @@ pub(crate) enum Mix {
     Serving,
     /// Spillable buffers alone: through pinned memory and a file, with cancellations, at a full cap.
     Spilling,
+    /// One arena alone, whose cap the threads keep 95% full. It has 16 threads unless told otherwise.
+    Full,
 }
 
 pub(crate) struct Job {
     pub(crate) name: &'static str,
     /// How often it is drawn in each [`Mix`], relative to the others.
-    weights: [usize; 4],
+    weights: [usize; 5],
     pub(crate) run: fn(&mut Worker<'_>) -> Outcome,
 }
 
-pub(crate) const JOBS: [Job; 17] = [
-    Job { name: "default arena", weights: [24, 0, 0, 0], run: default_arena },
-    Job { name: "capped arena", weights: [24, 1, 0, 0], run: capped_arena },
-    Job { name: "handing over", weights: [12, 2, 0, 0], run: hand_over },
-    Job { name: "pinned cache", weights: [8, 0, 0, 0], run: pinned_cache },
-    Job { name: "upload, download", weights: [6, 0, 0, 0], run: transfer },
-    Job { name: "virtual buffer", weights: [8, 0, 0, 0], run: virtual_buffer },
-    Job { name: "passing stream", weights: [3, 2, 0, 0], run: passing_stream },
-    Job { name: "awaiting", weights: [2, 2, 0, 0], run: awaiting },
-    Job { name: "pool", weights: [2, 9, 0, 0], run: pool },
-    Job { name: "graph", weights: [2, 0, 0, 0], run: graph },
-    Job { name: "virtual export", weights: [2, 0, 0, 0], run: virtual_export },
-    Job { name: "pool export", weights: [1, 5, 0, 0], run: pool_export },
-    Job { name: "sleeping arena", weights: [1, 1, 0, 0], run: sleeping_arena },
-    Job { name: "new stream", weights: [1, 0, 0, 0], run: |worker| worker.replace_stream() },
-    Job { name: "serving", weights: [12, 0, 100, 0], run: serving },
-    Job { name: "passing partition", weights: [1, 0, 1, 0], run: passing_partition },
-    Job { name: "spilling", weights: [2, 0, 0, 1], run: spill },
+pub(crate) const JOBS: [Job; 18] = [
+    Job { name: "default arena", weights: [24, 0, 0, 0, 0], run: default_arena },
+    Job { name: "capped arena", weights: [24, 1, 0, 0, 0], run: capped_arena },
+    Job { name: "handing over", weights: [12, 2, 0, 0, 0], run: hand_over },
+    Job { name: "pinned cache", weights: [8, 0, 0, 0, 0], run: pinned_cache },
+    Job { name: "upload, download", weights: [6, 0, 0, 0, 0], run: transfer },
+    Job { name: "virtual buffer", weights: [8, 0, 0, 0, 0], run: virtual_buffer },
+    Job { name: "passing stream", weights: [3, 2, 0, 0, 0], run: passing_stream },
+    Job { name: "awaiting", weights: [2, 2, 0, 0, 0], run: awaiting },
+    Job { name: "pool", weights: [2, 9, 0, 0, 0], run: pool },
+    Job { name: "graph", weights: [2, 0, 0, 0, 0], run: graph },
+    Job { name: "virtual export", weights: [2, 0, 0, 0, 0], run: virtual_export },
+    Job { name: "pool export", weights: [1, 5, 0, 0, 0], run: pool_export },
+    Job { name: "sleeping arena", weights: [1, 1, 0, 0, 0], run: sleeping_arena },
+    Job { name: "new stream", weights: [1, 0, 0, 0, 0], run: |worker| worker.replace_stream() },
+    Job { name: "serving", weights: [12, 0, 100, 0, 0], run: serving },
+    Job { name: "passing partition", weights: [1, 0, 1, 0, 0], run: passing_partition },
+    Job { name: "spilling", weights: [2, 0, 0, 1, 0], run: spill },
+    Job { name: "full arena", weights: [6, 0, 0, 0, 1], run: full::replace_some },
 ];
 
 impl Mix {

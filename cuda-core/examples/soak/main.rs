@@ -6,6 +6,7 @@
 
 mod crash;
 mod figures;
+mod full;
 mod jobs;
 mod serving;
 mod spilling;
@@ -42,7 +43,7 @@ struct Options {
     #[arg(long, value_name = "N", default_value = "4")]
     seconds: NonZeroU32,
     /// How many threads share the device.
-    #[arg(long, value_name = "N", default_value = "8")]
+    #[arg(long, value_name = "N", default_value = "8", default_value_if("mix", "full", "16"))]
     threads: NonZeroU8,
     /// Multiplies each thread's streams, graphs and buffers.
     #[arg(long, value_name = "N", default_value = "1")]
@@ -171,7 +172,9 @@ fn work(
 ) -> Outcome {
     let (mut worker, deck) = (Worker::new(common, random.fork())?, mix.deck());
     let drawn = std::iter::from_fn(|| random.choice(&deck).copied());
-    let jobs = (0..JOBS.len()).chain(drawn.take_while(|_| Instant::now() < ends));
+    // Its threads must fill their shares together, and the other jobs would take all of a short round.
+    let each_once = if mix == Mix::Full { 0..0 } else { 0..JOBS.len() };
+    let jobs = each_once.chain(drawn.take_while(|_| Instant::now() < ends));
     for (done, job) in jobs.enumerate() {
         if CONTEXT_LOST.load(Ordering::Relaxed) {
             break;

@@ -10,10 +10,10 @@ use cuda_core::{
 use cuda_test_utils::TestDriver;
 use cuda_test_utils::kernels::Kernels;
 
-use crate::Outcome;
 use crate::jobs::{Growing, JOBS};
 use crate::serving::{Engine, Tenant};
 use crate::spilling::Spilling;
+use crate::{Outcome, full};
 
 // Each of these is multiplied by the scale.
 const LANES: usize = 2;
@@ -29,6 +29,7 @@ pub(crate) struct Common {
     pub(crate) kernels: Kernels,
     /// Too small for all that the threads want, so that memory keeps moving between their streams.
     pub(crate) tight: Arena,
+    pub(crate) full: Arena,
     pub(crate) pinned: PinnedCache,
     pub(crate) pages: PagePool,
     pub(crate) engine: Engine,
@@ -56,6 +57,8 @@ pub(crate) struct Worker<'c> {
     pub(crate) common: &'c Common,
     pub(crate) random: fastrand::Rng,
     pub(crate) held: Vec<Patterned>,
+    /// Its part of [`Common::full`].
+    pub(crate) share: Vec<Patterned>,
     pub(crate) growing: Option<Growing>,
     pub(crate) tenant: Option<Tenant<'c>>,
     /// The index in `JOBS` of the one in hand.
@@ -74,6 +77,7 @@ impl Common {
             kernels,
             scale,
             tight: Arena::builder(&device).cap((4 + 6 * threads) * MIB).build()?,
+            full: full::arena(&device, threads)?,
             pinned: PinnedCache::new(&device, (4 + 2 * threads) * MIB),
             pages: PagePool::builder(&device).cap((4 + 4 * threads) * MIB).build()?,
             mailbox: Mutex::default(),
@@ -88,7 +92,9 @@ impl Common {
         lock(&self.streams).clear();
         self.engine.check_empty()?;
         self.spilling.finish()?;
-        for (name, arena) in [("default", self.device.arena()?), ("capped", &self.tight)] {
+        for (name, arena) in
+            [("default", self.device.arena()?), ("capped", &self.tight), ("full", &self.full)]
+        {
             arena.trim()?;
             let stats = arena.stats();
             let over_cap = stats.cap.is_some_and(|cap| stats.peak_reserved > cap);
@@ -132,8 +138,8 @@ impl<'c> Worker<'c> {
     pub(crate) fn new(common: &'c Common, random: fastrand::Rng) -> Outcome<Self> {
         let lanes =
             (0..LANES * common.scale).map(|_| Lane::new(&common.device)).collect::<Outcome<_>>()?;
-        let (held, growing, tenant) = Default::default();
-        Ok(Self { common, random, held, growing, tenant, job: 0, refusals: 0, lanes })
+        let (held, share, growing, tenant) = Default::default();
+        Ok(Self { common, random, held, share, growing, tenant, job: 0, refusals: 0, lanes })
     }
 
     fn any_lane(&mut self) -> usize {
@@ -213,6 +219,9 @@ impl<'c> Worker<'c> {
     pub(crate) fn finish(mut self) -> Outcome {
         while !self.held.is_empty() {
             self.let_one_go()?;
+        }
+        while !self.share.is_empty() {
+            full::let_one_go(&mut self)?;
         }
         self.tenant.map_or(Ok(()), Tenant::finish)?;
         self.lanes.into_iter().try_for_each(Lane::finish)

@@ -105,6 +105,16 @@ impl<T> Drop for Resident<'_, T> {
 }
 
 impl<T: Pod> ResidentMut<'_, T> {
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// All of the elements, to read.
     pub fn view(&self) -> View<'_, T> {
         self.0.view()
@@ -114,6 +124,16 @@ impl<T: Pod> ResidentMut<'_, T> {
     pub fn view_mut(&mut self) -> ViewMut<'_, T> {
         // Its owner is borrowed mutably, and the store moves nothing that has a user.
         ViewMut::of_exclusive(self.0.view())
+    }
+
+    /// Some of the elements, to read. A range out of bounds is an error.
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<View<'_, T>> {
+        self.0.slice(range)
+    }
+
+    /// Some of the elements, to write. A range out of bounds is an error.
+    pub fn slice_mut(&mut self, range: impl RangeBounds<usize>) -> Result<ViewMut<'_, T>> {
+        self.view_mut().slice(range)
     }
 }
 

@@ -89,7 +89,7 @@ pub struct SpillStats {
     /// Ever copied from the device.
     pub spilled: u64,
     /// Ever copied back to it.
-    pub loaded: u64,
+    pub unspilled: u64,
     /// Ever written to the file.
     pub written: u64,
     /// Ever read from it.

@@ -125,7 +125,7 @@ impl Moving {
             return;
         };
         let mut copy = Some(OnDevice { buffer: Arc::new(buffer), account: account.clone() });
-        entries.stats.loaded += self.bytes as u64;
+        entries.stats.unspilled += self.bytes as u64;
         if let Some(Saved::Disk(_)) = self.saved {
             entries.stats.read += self.bytes as u64;
         }

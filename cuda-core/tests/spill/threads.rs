@@ -79,6 +79,6 @@ fn no_request_fails_and_all_the_data_is_right(
         let threads = Vec::from_iter((0..QUERIES).map(start));
         threads.into_iter().try_for_each(|thread| thread.join().unwrap())
     })?;
-    assert!(store.stats().loaded > CAP as u64);
+    assert!(store.stats().unspilled > CAP as u64);
     Ok(())
 }

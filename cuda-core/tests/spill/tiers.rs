@@ -31,7 +31,7 @@ fn buffers_leave_by_priority_and_then_by_age_through_both_tiers() -> Result<()> 
     drop(taken);
     engine.assert_intact(&parts);
     let stats = engine.store.stats();
-    let moved = [stats.spilled, stats.loaded, stats.written, stats.read];
+    let moved = [stats.spilled, stats.unspilled, stats.written, stats.read];
     assert_eq!(moved, [4, 4, 2, 2].map(|pieces| pieces * PIECE as u64));
     drop(parts);
     let stats = engine.store.stats();
@@ -73,7 +73,10 @@ fn an_unchanged_buffer_is_written_once_and_a_changed_one_again() -> Result<()> {
         }
         assert_eq!(engine.store.stats().spilled, 2 * PIECE as u64);
         let mut changed = block_on(parts[0].get_mut(&engine.budget, &engine.stream))?;
-        engine.stream.fill(&mut changed, 9)?;
+        let half = changed.len() / 2;
+        engine.stream.fill(changed.slice_mut(..half)?, 9)?;
+        engine.stream.fill(changed.slice_mut(half..)?, 9)?;
+        assert_eq!(engine.stream.download(changed.slice(half - 1..=half)?)?, [9, 9]);
         drop(changed);
         engine.spill_all()?;
         assert_eq!(engine.store.stats().spilled, 3 * PIECE as u64);
@@ -91,7 +94,7 @@ fn a_buffer_stays_until_the_last_query_that_reads_it_lets_go() -> Result<()> {
     let other = engine.stream.device().new_stream()?;
     let first = at_once(part.get(&queries[0], &engine.stream))?;
     let second = at_once(part.get(&queries[1], &other))?;
-    assert_eq!((engine.store.stats().loaded, queries[1].used()), (PIECE as u64, 0));
+    assert_eq!((engine.store.stats().unspilled, queries[1].used()), (PIECE as u64, 0));
     drop(first);
     assert!(engine.budget.alloc::<u8>(&engine.stream, 1).is_err());
     assert_eq!(other.download(&second)?, words(0, PIECE / 4));

@@ -38,7 +38,8 @@ pub(super) fn run(bench: &Bench) -> Result<()> {
             Ok(())
         })?;
         let after = store.stats();
-        let alone = link.copy(after.loaded - before.loaded, after.spilled - before.spilled)?;
+        let alone =
+            link.copy(after.unspilled - before.unspilled, after.spilled - before.spilled)?;
         ours.push(taken.as_secs_f64() * 1e3);
         copies.push(alone.as_secs_f64() * 1e3);
     }

@@ -3,7 +3,7 @@ use rstest::rstest;
 
 use crate::rules_in_function;
 
-// The limits that docs/lint.md states.
+// The limits that docs/testing.md states.
 const MAX_FILE_BYTES: usize = 4 << 20;
 const MAX_BRACKET_DEPTH: usize = 128;
 const MAX_CHAIN_TOKENS: usize = 4096;

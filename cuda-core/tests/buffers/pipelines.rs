@@ -3,8 +3,10 @@
 use std::time::{Duration, Instant};
 
 use cuda_core::{
-    Arena, Buffer, Device, GIB, Graph, KIB, MIB, MemoryResource, PinnedCache, Pool, Stream,
+    Arena, Buffer, Device, ErrorKind, GIB, Graph, KIB, MIB, MemoryResource, PinnedCache, Pool,
+    Stream,
 };
+use cuda_sys::CUresult;
 use cuda_test_utils::sim::Machine;
 use cuda_test_utils::{Fixture, Latch, Rig, device};
 use rstest::rstest;
@@ -169,6 +171,31 @@ fn with_no_cap_a_producer_runs_only_so_far_ahead(#[values(Kind::Arena, Kind::Poo
     resource.trim().unwrap();
     let usage = resource.usage().unwrap();
     assert_eq!(usage.awaiting_free + usage.cached, 0);
+}
+
+#[rstest]
+fn a_device_with_no_room_for_a_stream_gets_a_pools_dropped_buffers_back(device: Fixture<Device>) {
+    let [producer, consumer] = streams(&device);
+    let pool = Pool::builder(&device).cap(64 * MIB).build().unwrap();
+    let mut result = consumer.zeros::<u32>(WORDS).unwrap();
+    let latch = Latch::hold(&consumer);
+    consumer.copy(&filled(&pool, &producer, 4 * WORDS, 7), &mut result).unwrap();
+    drop(latch);
+    consumer.synchronize().unwrap();
+
+    let calls = device.rig().calls();
+    calls.fail_always("cuStreamCreateWithPriority", CUresult::CUDA_ERROR_OUT_OF_MEMORY);
+    assert_eq!(device.new_stream().unwrap_err().kind(), ErrorKind::OutOfMemory);
+    assert_eq!(pool.stats().unwrap().reserved, 0);
+
+    // With no stream to put it off on, a free waits on its own.
+    let other = Pool::builder(&device).cap(64 * MIB).build().unwrap();
+    let latch = Latch::hold(&consumer);
+    consumer.copy(&filled(&other, &producer, 4 * WORDS, 8), &mut result).unwrap();
+    let _next = filled(&other, &producer, 4 * WORDS, 9);
+    drop(latch);
+    assert_eq!(consumer.download(&result).unwrap(), [8; WORDS]);
+    calls.stop_failing();
 }
 
 #[rstest]

@@ -25,6 +25,9 @@ pub(super) struct ParkedFrees {
 #[derive(Default)]
 pub(super) struct ParkedList {
     pub(super) frees: Parked<ParkedFree>,
+    /// For the frees that no allocation makes. It is made for the first, since they are needed most when
+    /// the device has no room for a stream.
+    pub(super) queue: Option<Arc<Queue>>,
     /// Whether one could not be made, so that the pool must never be destroyed.
     pub(super) has_leaked: bool,
 }
@@ -67,12 +70,21 @@ impl ParkedFree {
 }
 
 impl PoolState {
-    /// The allocation at `address` is gone, and `work` is all that may still use it.
-    pub(super) fn park(&self, address: DevicePtr, bytes: usize, work: Tickets) {
+    /// The allocation at `address` is gone, and `work` is all that may still use it. Says whether the free
+    /// could be put off.
+    pub(super) fn park(&self, address: DevicePtr, bytes: usize, work: Tickets) -> bool {
         let mut list = self.parked.list.lock();
+        if list.queue.is_none() {
+            // Under a lock, this fails at once if the device is full.
+            let Ok(queue) = Queue::create(self.gpu(), StreamPriority::DEFAULT) else {
+                return false;
+            };
+            list.queue = Some(Arc::new(queue));
+        }
         list.frees.push(work, ParkedFree { address, bytes });
         self.parked.bytes.fetch_add(bytes, Relaxed);
         self.books.with(|books| books.note_drop(bytes));
+        true
     }
 
     /// Makes the frees whose work has finished, on `queue`.
@@ -91,9 +103,9 @@ impl PoolState {
 
     /// Lets the driver have, and release, all whose work has finished.
     pub(super) fn free_finished_now(&self, entered: &Entered) -> Result<()> {
-        if self.parked.bytes() > 0 {
-            // Any other stream may be busy, and the driver sees a free only when its stream is synchronised.
-            let queue = Arc::new(Queue::create(self.gpu(), StreamPriority::DEFAULT)?);
+        // Any other stream may be busy, and the driver sees a free only when its stream is synchronised.
+        let queue = self.parked.list.lock().queue.clone();
+        if let Some(queue) = queue.filter(|_| self.parked.bytes() > 0) {
             self.free_finished(entered, &queue);
             queue.synchronize(entered)?;
         }

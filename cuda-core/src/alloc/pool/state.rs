@@ -149,12 +149,11 @@ impl PoolState {
     #[cold]
     fn park_or_follow(&self, freed: &Freed<'_>) -> Result<bool> {
         let home = freed.stream();
-        let Some(work) = self.may_park().then(|| work_elsewhere(home, freed.users())).flatten()
-        else {
-            return follow(home, freed.users()).map(|_| false);
-        };
-        self.park(freed.address(), freed.bytes(), work);
-        Ok(true)
+        let work = self.may_park().then(|| work_elsewhere(home, freed.users())).flatten();
+        if work.is_some_and(|work| self.park(freed.address(), freed.bytes(), work)) {
+            return Ok(true);
+        }
+        follow(home, freed.users()).map(|_| false)
     }
 
     pub(super) fn is_driver_default(&self) -> bool {

@@ -1,11 +1,11 @@
 //! How a pool ends. Destroying it before its frees have run can crash the driver.
 
-use cuda_driver::{Access, Location, MemoryPool, PoolCounter, StreamPriority};
+use cuda_driver::{Access, Location, MemoryPool, PoolCounter};
 
 use super::books::StreamWithPendingFrees;
 use super::parking::ParkedList;
 use crate::base::{Error, ErrorKind, Result};
-use crate::context::{DeviceState, Entered, LedgerEntry, Queue, Teardown, Ticket, first_pending};
+use crate::context::{DeviceState, Entered, LedgerEntry, Teardown, Ticket, first_pending};
 use crate::runtime::Device;
 
 /// A pool that nothing refers to any more. Dropping this destroys it once all of its frees have run.
@@ -34,11 +34,10 @@ impl Teardown for DroppedPool {
 
 impl DroppedPool {
     fn make_ready(&self, entered: &Entered, raw: &MemoryPool) -> Result<()> {
-        if !self.parked.frees.is_empty() {
+        if let Some(queue) = &self.parked.queue {
             // On a stream of their own, so that only the work that uses them is waited for.
-            let queue = Queue::create(&self.gpu, StreamPriority::DEFAULT)?;
             for parked in self.parked.frees.iter() {
-                parked.item.queue_on(entered, &queue, &parked.work)?;
+                parked.item.queue_on(entered, queue, &parked.work)?;
             }
             queue.synchronize(entered)?;
         }

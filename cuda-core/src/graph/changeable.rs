@@ -60,6 +60,11 @@ pub(super) struct Side {
     pub(super) device: DeviceId,
 }
 
+/// An update gives the graph's names out again, even if it then fails.
+pub(super) fn of_another_kind() -> Error {
+    Error::invalid("the node is from an update that failed; use the one from the capture before")
+}
+
 impl NodeWork {
     fn with_params<R>(&self, set: impl FnOnce(NodeParams<'_>) -> R) -> R {
         match *self {

@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use super::Graph;
-use super::changeable::{ChangeableNode, NodeWork};
+use super::changeable::{ChangeableNode, NodeWork, of_another_kind};
 use crate::base::{Error, Result};
 use crate::memory::NodeNumber;
 use crate::ops::{Grid, Kernel, KernelArgument, KernelArguments, StoredLaunch};
@@ -144,7 +144,7 @@ impl Graph {
         new_grid: Option<&Grid>,
     ) -> Result<(StoredLaunch, Stream)> {
         let (NodeWork::Launch(launch), stream) = self.executable.find(node.0)? else {
-            unreachable!("a node keeps its kind")
+            return Err(of_another_kind());
         };
         if new_grid.is_some_and(|grid| !grid.is_scheduled_like(&launch.grid)) {
             return Err(Error::invalid(

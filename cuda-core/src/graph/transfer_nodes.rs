@@ -7,7 +7,7 @@ use bytemuck::Pod;
 use cuda_driver::FillWord;
 
 use super::Graph;
-use super::changeable::{ChangeableNode, NodeWork, Side};
+use super::changeable::{ChangeableNode, NodeWork, Side, of_another_kind};
 use crate::base::{Error, Result, RwGuard};
 use crate::memory::{Access, NodeNumber, Use, View, ViewMut};
 use crate::ops::{Engine, Operand, Route};
@@ -249,14 +249,14 @@ impl Graph {
     fn sides_of(&self, node: CopyNode) -> Result<(Side, Side)> {
         match *self.executable.find(node.0)?.0 {
             NodeWork::Copy { source, target } => Ok((source, target)),
-            _ => unreachable!("a node keeps its kind"),
+            _ => Err(of_another_kind()),
         }
     }
 
     fn fill_in(&self, node: FillNode) -> Result<(Side, FillWord)> {
         match *self.executable.find(node.0)?.0 {
             NodeWork::Fill { target, word } => Ok((target, word)),
-            _ => unreachable!("a node keeps its kind"),
+            _ => Err(of_another_kind()),
         }
     }
 

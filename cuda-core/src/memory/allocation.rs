@@ -240,12 +240,14 @@ impl Allocation {
     /// Frees all but the first `bytes` of an arena's block. Other memory is left as it is.
     pub(super) fn truncate(&mut self, bytes: usize) -> Result<()> {
         let Parts { resource, memory } = &mut *self.0;
-        let users = resource.prepare_truncation()?;
         let origin = resource.origin();
-        // A temporary's block goes back through its capture, whole.
-        let Some(block) = memory.block.as_mut().filter(|_| origin.capture().is_none()) else {
+        origin.driver().check_process()?;
+        // Each replay will use the tail again.
+        if Captured::holder_of(resource).is_some() {
             return Ok(());
-        };
+        }
+        let users = resource.prepare_truncation()?;
+        let Some(block) = &mut memory.block else { return Ok(()) };
         let size = Self::block_size(NonZeroUsize::new(bytes).unwrap_or(NonZeroUsize::MIN));
         let before = std::mem::replace(&mut memory.bytes, bytes);
         if let Some(block) = origin.split_block(block, size) {

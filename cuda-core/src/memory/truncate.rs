@@ -11,7 +11,8 @@ impl<T: Pod> Buffer<T> {
     /// than `len`, this does nothing.
     ///
     /// An arena takes the tail back, and budgets and meters stop counting it. With any other resource,
-    /// and for a part of a split buffer, the memory stays taken until the drop.
+    /// for a part of a split buffer, and in a capture that has made or used the buffer, the memory stays
+    /// taken until the drop.
     ///
     /// ```
     /// # let stream = cuda_test_utils::stream();
@@ -22,7 +23,8 @@ impl<T: Pod> Buffer<T> {
     /// ```
     ///
     /// # Errors
-    /// [`ErrorKind::InUse`](crate::ErrorKind::InUse) while a graph holds the buffer.
+    /// [`ErrorKind::InUse`](crate::ErrorKind::InUse) while a graph holds the buffer, other than the one
+    /// being captured.
     pub fn truncate(&mut self, len: usize) -> Result<()> {
         if len < self.len {
             self.allocation.truncate(len * size_of::<T>())?;

@@ -69,6 +69,26 @@ fn a_buffer_that_a_graph_holds_keeps_its_length(stream: Fixture<Stream>) -> Resu
     rows.truncate(1)
 }
 
+#[rstest]
+fn a_capture_shortens_its_temporaries_and_the_buffers_that_it_has_used(
+    stream: Fixture<Stream>,
+) -> Result<()> {
+    let mut rows = stream.zeros::<u8>(4096)?;
+    let (mut graph, (kept, later)) = Graph::builder(stream.device()).capture_with(|it| {
+        let mut kept = it.alloc::<u8>(4096)?;
+        it.fill(&mut rows, 7)?;
+        it.copy(&rows, &mut kept)?;
+        rows.truncate(2)?;
+        kept.truncate(3)?;
+        it.zeros::<u8>(2048).map(|later| (kept, later))
+    })?;
+    let beside = stream.zeros::<u8>(2048)?;
+    graph.replay(&stream)?;
+    assert_eq!((stream.download(&rows)?, stream.download(&kept)?), (vec![7; 2], vec![7; 3]));
+    assert_eq!([stream.download(&later)?, stream.download(&beside)?], [[0; 2048]; 2]);
+    Ok(())
+}
+
 #[test]
 fn a_failed_call_leaves_the_first_elements() {
     fail_each_call(|sweep| {

@@ -6,6 +6,7 @@ mod children;
 mod conditionals;
 mod device_waits;
 mod failures;
+mod former_buffers;
 mod host_work;
 mod launch_nodes;
 mod listing;

@@ -133,3 +133,17 @@ fn a_child_that_joins_unlike_branches_is_updated_whatever_its_buffers(rig: Rig) 
     assert_eq!(stream.download(&sum)?, [22; LEN]);
     Ok(())
 }
+
+#[rstest]
+fn a_name_from_a_failed_update_is_refused_for_a_node_of_another_kind(rig: Rig) -> Result<()> {
+    let (stream, _) = set_up(&rig)?;
+    let (ones, mut words) = (stream.upload(&[1u32; LEN])?, stream.zeros::<u32>(LEN)?);
+    let mut graph = Graph::capture(stream.device(), |it| it.fill_node(&mut words, 7).map(drop))?;
+    let mut copy = None;
+    assert!(graph.update(|it| it.copy_node(&ones, &mut words).map(|it| copy = Some(it))).is_err());
+    let outcome = graph.set_copy_source(copy.unwrap(), &ones);
+    assert_refused(outcome, ErrorKind::InvalidArgument, "an update that failed");
+    graph.replay(&stream)?;
+    assert_eq!(stream.download(&words)?, [7; LEN]);
+    Ok(())
+}

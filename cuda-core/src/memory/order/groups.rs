@@ -171,6 +171,12 @@ impl<P: Progress> Groups<P> {
         Some(last)
     }
 
+    /// The replays that may still use a member, of the graphs that have let go of it.
+    pub(super) fn former_replays(&self, member: MemberId) -> Tickets<P> {
+        let former = self.former.get(&member).into_iter();
+        former.flat_map(|former| former.replays.conflicting(Use::Write)).cloned().collect()
+    }
+
     pub(super) fn forget_former_holder(&mut self, member: MemberId) {
         match self.former.get_mut(&member) {
             Some(former) if former.count > 1 => former.count -= 1,

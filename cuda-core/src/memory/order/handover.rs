@@ -5,46 +5,64 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::attributes::Attribute;
 use super::readers::Readers;
+use super::replay_lock::ReplayLock;
 use super::tracker::Tracked;
 use super::{Resource, Use};
 use crate::base::{Epoch, Error, ErrorKind, Result};
 use crate::context::{Ticket, Tickets};
 
 impl Resource {
-    /// Fails unless its owner can vouch that no graph makes a use stronger than `allowed`. Then
-    /// notes the work that the home stream may have been given unseen.
+    /// Fails unless its owner can vouch that no graph makes a use stronger than `allowed`. Then the
+    /// tracker's tickets cover every use so far.
     pub(super) fn prepare_handover(&self, verb: &str, allowed: Option<Use>) -> Result<()> {
-        self.origin().driver().check_process()?;
-        let mut tracked = self.lock();
-        tracked.check_usable(Use::Read)?;
-        if tracked.use_by_graphs() > allowed {
+        let by_graphs = self.use_by_graphs()?;
+        self.lock().check_usable(Use::Read)?;
+        if by_graphs > allowed {
             let problem =
                 format!("the buffer cannot be {verb} while a graph uses it; drop that first");
             return Err(Error::of(ErrorKind::InUse, problem));
         }
-        self.note_unseen_work(&mut tracked);
-        Ok(())
+        self.note_unseen_work()
     }
 
-    fn note_unseen_work(&self, tracked: &mut Tracked) {
+    /// Puts down to the home stream the uses that the tracker has no tickets for.
+    fn note_unseen_work(&self) -> Result<()> {
+        self.follow_former_graphs()?;
+        let mut tracked = self.lock();
         if self.is_exposed() {
             let now = tracked.home.timeline().now();
             tracked.note_home(now, Use::Write);
         }
+        Ok(())
+    }
+
+    /// If a graph has let go of it while a replay may still use it, orders the home stream as for a write.
+    fn follow_former_graphs(&self) -> Result<()> {
+        let tracked = self.lock();
+        if tracked.retired == [0; 2] {
+            return Ok(());
+        }
+        let home = tracked.home.clone();
+        let member = self.tracker().id();
+        let mut earlier = ReplayLock::of(&home).with_groups(|it| it.former_replays(member));
+        earlier.extend(tracked.accesses.before(home.id(), Use::Write).cloned());
+        drop(tracked);
+        earlier.iter().try_for_each(|work| home.queue().depend_on(work))?;
+        self.lock().accesses.admit(home.timeline(), home.timeline().now(), Use::Write);
+        Ok(())
     }
 
     /// Like [`Resource::prepare_split`], for a resource that an open capture holds.
     pub(in crate::memory) fn prepare_split_in_capture(&self) -> Result<()> {
-        let mut tracked = self.lock();
-        if tracked.graphs.iter().sum::<usize>() > 1 {
+        let Tracked { graphs, retired, .. } = *self.lock();
+        if graphs.iter().sum::<usize>() > 1 + retired.iter().sum::<usize>() {
             return Err(Error::of(
                 ErrorKind::InUse,
                 "the buffer cannot be split, since another graph or an unfinished conditional node \
                  uses it too; split it before that use",
             ));
         }
-        self.note_unseen_work(&mut tracked);
-        Ok(())
+        self.note_unseen_work()
     }
 
     /// The caller owns the resource, and will use it no more.

@@ -14,6 +14,7 @@ use crate::context::{Entered, Gate, IfAsleep, Pass};
 pub(super) struct Hold {
     pub(super) tracker: Arc<Tracker>,
     usage: Use,
+    is_retired: bool,
 }
 
 impl Hold {
@@ -25,14 +26,14 @@ impl Hold {
             tracked.note_home(Epoch::OPEN, Use::Write);
         }
         tracked.refresh(&resource.fast_path);
-        Self { tracker: resource.tracker().clone(), usage }
+        Self { tracker: resource.tracker().clone(), usage, is_retired: false }
     }
 
     /// Another share, for no stronger a use. This one already keeps that use off the fast path.
     pub(super) fn share(&self, usage: Use) -> Self {
         debug_assert!(usage <= self.usage);
         self.tracker.state.lock().graphs[usage as usize] += 1;
-        Self { tracker: self.tracker.clone(), usage }
+        Self { tracker: self.tracker.clone(), usage, is_retired: false }
     }
 
     /// If it is for a write, direct uses are refused until [`Hold::end_capture`].
@@ -48,6 +49,13 @@ impl Hold {
         }
     }
 
+    /// It is kept only for the replays so far, so it no longer stands in the owner's way.
+    pub(super) fn retired(mut self) -> Self {
+        self.tracker.state.lock().retired[self.usage as usize] += 1;
+        self.is_retired = true;
+        self
+    }
+
     pub(super) fn usage(&self) -> Use {
         self.usage
     }
@@ -55,7 +63,9 @@ impl Hold {
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        self.tracker.state.lock().graphs[self.usage as usize] -= 1;
+        let mut tracked = self.tracker.state.lock();
+        tracked.graphs[self.usage as usize] -= 1;
+        tracked.retired[self.usage as usize] -= usize::from(self.is_retired);
     }
 }
 

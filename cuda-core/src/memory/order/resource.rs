@@ -10,7 +10,7 @@ use super::tracker::{Tracked, Tracker};
 use super::{Blocked, Use};
 use crate::arena::HeapSlot;
 use crate::base::{Epoch, Guard, MemoryKind, Result};
-use crate::context::{Gate, Generation};
+use crate::context::{Drops, Gate, Generation};
 use crate::runtime::Stream;
 
 #[derive(Debug)]
@@ -193,9 +193,15 @@ impl Resource {
         self.lock().open_writers = 0;
     }
 
-    /// The strongest use that graphs make of it. A mutable borrow keeps new graphs away.
+    /// The strongest use that later replays may make of it. A mutable borrow keeps new graphs away.
+    /// Replays that are already queued may use it whatever the answer, as other queued work may.
     pub(crate) fn use_by_graphs(&self) -> Result<Option<Use>> {
         self.origin.driver().check_process()?;
-        Ok(self.lock().use_by_graphs())
+        if self.lock().use_by_later_replays().is_none() {
+            return Ok(None);
+        }
+        // A callback may have dropped the graph.
+        self.origin.gpu().shared().settle(Drops::Quick);
+        Ok(self.lock().use_by_later_replays())
     }
 }

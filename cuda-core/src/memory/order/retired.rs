@@ -17,7 +17,7 @@ pub(super) struct Retired {
 
 impl Retired {
     pub(super) fn new(shared: &Arc<DriverState>, hold: Hold, last_replay: Ticket) -> Self {
-        Self { shared: shared.clone(), hold: Some(hold), last_replay }
+        Self { shared: shared.clone(), hold: Some(hold.retired()), last_replay }
     }
 }
 

@@ -31,7 +31,9 @@ pub(super) struct Tracked {
     fast_path_use: Use,
     /// How many graphs only read it, and how many write it.
     pub(super) graphs: [usize; 2],
-    /// How many of the latter are still being captured.
+    /// How many of each have let go of it, and have replays that may still use it.
+    pub(super) retired: [usize; 2],
+    /// How many of the writers are still being captured.
     pub(super) open_writers: usize,
     pub(super) gate: Option<Arc<Gate>>,
     /// Closed while a virtual buffer changes its own mappings or sleeps. It knows no stream.
@@ -76,6 +78,7 @@ impl Tracker {
             accesses: Accesses::default(),
             fast_path_use: Use::Write,
             graphs: [0; 2],
+            retired: [0; 2],
             open_writers: 0,
             gate,
             own_gate: None,
@@ -140,6 +143,12 @@ impl Tracked {
 
     pub(super) fn use_by_graphs(&self) -> Option<Use> {
         [Use::Write, Use::Read].into_iter().find(|&usage| self.graphs[usage as usize] > 0)
+    }
+
+    /// Like [`Tracked::use_by_graphs`], without the replays that are already queued.
+    pub(super) fn use_by_later_replays(&self) -> Option<Use> {
+        let is_held = |&usage: &Use| self.graphs[usage as usize] > self.retired[usage as usize];
+        [Use::Write, Use::Read].into_iter().find(is_held)
     }
 
     /// Whether such a use conflicts with some graph's replays.

@@ -167,6 +167,33 @@ fn a_truncated_file_is_an_error_and_later_links_work() -> Result<()> {
     link(&compiler, &caller, "whole", callee.image()).map(drop)
 }
 
+#[test]
+fn random_damage_never_panics_a_reader() -> Result<()> {
+    let compiler = linking_compiler!();
+    let (mut random, mut read) = (fastrand::Rng::with_seed(9), 0);
+    let files = [MERGED.to_vec(), LZ4.to_vec(), LTO.to_vec(), library(), fatbin()];
+    for file in files.iter().cycle().take(3000) {
+        let mut damaged = file.clone();
+        // Most of the sizes and offsets are in the first header, the fatbin's, and the last table.
+        let packed = position(file, &0xba55_ed50u32.to_le_bytes());
+        let parts = [0..file.len(), 0..200, packed..packed + 200, file.len() * 7 / 8..file.len()];
+        for _ in 0..random.usize(1..4) {
+            let part = random.choice(&parts).unwrap().clone();
+            let values = [0, 1, b'9', 0x7f, 0xff, random.u8(..)];
+            let value = random.choice(values).unwrap();
+            let run = damaged[random.usize(part)..].iter_mut().take(1 << random.u32(..4));
+            run.for_each(|byte| *byte = value);
+        }
+        // The second unit ends the link once the first has been read.
+        let linker = compiler.linker(Target::cubin(HOPPER)).file("theirs", &damaged);
+        let error = linker.file("empty.a", b"!<arch>\n").link().unwrap_err().to_string();
+        assert!(error.contains("theirs") || error.contains("empty.a"), "{error}");
+        read += usize::from(error.contains("empty.a"));
+    }
+    assert!((300..2700).contains(&read), "{read} were read");
+    Ok(())
+}
+
 #[rstest]
 fn a_kernel_names_cu_tensor_map(#[values("<cuda.h>", "\"cuda.h\"")] header: &str) -> Result<()> {
     const KERNEL: &str = r#"extern "C" __global__ void first(

@@ -3,6 +3,7 @@
 
 mod callbacks;
 mod costs;
+mod full_cap;
 mod hooks;
 mod late_drops;
 mod mixed;

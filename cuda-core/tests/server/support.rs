@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{array, io, process, thread};
 
 use cuda_core::{Arena, Buffer, Device, Driver, ErrorKind, MemoryResource, Result, Stream};
@@ -97,6 +97,23 @@ pub(crate) fn filled(
 ) -> Result<Buffer<u32>> {
     let mut buffer = resource.alloc(stream, len)?;
     stream.fill(&mut buffer, value).map(|()| buffer)
+}
+
+/// Repeats `operation` while it finds the arena asleep. The model counts it once, so a refusal that
+/// changed something shows as wrong data.
+pub(crate) fn when_awake<T>(mut operation: impl FnMut() -> Result<T>) -> Result<T> {
+    let since = Instant::now();
+    loop {
+        match operation() {
+            Err(error)
+                if error.kind() == ErrorKind::Asleep
+                    && since.elapsed() < Duration::from_secs(30) =>
+            {
+                thread::yield_now();
+            }
+            outcome => return outcome,
+        }
+    }
 }
 
 pub(crate) fn unless_asleep<T>(outcome: Result<T>) -> Result<Option<T>> {

@@ -137,3 +137,36 @@ fn a_damaged_list_is_refused(
     assert_eq!(imported_bytes(&stream), 0);
     Ok(())
 }
+
+#[rstest]
+fn a_mutated_export_is_refused_or_gives_tensors_that_can_be_read(
+    stream: Fixture<Stream>,
+) -> Result<()> {
+    let (header, descriptors) = load(&stream, 1)?.export()?.into_parts();
+    let list = br#"{"a":{"dtype":"BF16","shape":[4,3],"data_offsets":[0,24]},"b":{"dtype":"U8","shape":[0,9],"data_offsets":[256,256]}}"#;
+    let (mut random, mut read) = (fastrand::Rng::with_seed(5), 0);
+    for _ in 0..1500 {
+        let (mut header, mut list) = (header.clone(), list.to_vec());
+        let at = random.usize(..list.len());
+        let words = ["", "0", "256", "512", "-", ",", "]", "9223372036854775808"];
+        match random.bool() {
+            true => header[random.usize(8..48)] = random.choice([0, 1, 2, 4, 0x20, 0xff]).unwrap(),
+            false => _ = list.splice(at..=at, random.choice(words).unwrap().bytes()),
+        }
+        let mut file = tempfile::tempfile()?;
+        file.write_all(&list)?;
+        let export = Export::from_parts(&header, vec![descriptors[0].try_clone()?, file.into()]);
+        let Ok(tensors) = export.and_then(|export| export.import_weights(&stream)) else {
+            continue;
+        };
+        read += 1;
+        for tensor in tensors.values() {
+            let bits = tensor.dtype().bitsize();
+            let bits = tensor.shape().iter().fold(bits, |bits, &it| bits.saturating_mul(it));
+            assert_eq!(8 * stream.download(tensor.bytes())?.len(), bits);
+        }
+    }
+    assert!((100..1000).contains(&read), "{read} were read");
+    assert_eq!(imported_bytes(&stream), 0);
+    Ok(())
+}

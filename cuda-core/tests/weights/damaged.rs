@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 
-use cuda_core::safetensors::Loader;
+use cuda_core::safetensors::{Checkpoint, Loader, Selection, Weights};
 use cuda_core::{Arena, ErrorKind, MIB, Result, Stream};
 use cuda_test_utils::{Fixture, stream};
 use fastrand::Rng;
@@ -183,5 +183,79 @@ fn a_mutated_index_is_refused_or_gives_what_it_lists(stream: Fixture<Stream>) ->
         }
     }
     assert!(read > 20, "{read}");
+    Ok(())
+}
+
+/// Numbers at the edges of a shape, and of what fits in a word.
+fn any_index(random: &mut Rng) -> usize {
+    let huge = [1 << 32, 1 << 61, 1 << 63, usize::MAX];
+    if random.u32(..8) == 0 { random.choice(huge).unwrap() } else { random.usize(..7) }
+}
+
+fn any_selection(random: &mut Rng) -> Selection {
+    let [dimension, first, second] = [random.usize(..4), any_index(random), any_index(random)];
+    match random.bool() {
+        true => Selection::Rank { dimension, rank: first % 4, ranks: second },
+        false => Selection::Range { dimension, range: first..second },
+    }
+}
+
+/// The stored index of each element that is left, in order.
+fn narrowed(indices: &[usize], shape: &[usize], selection: &Selection) -> Vec<usize> {
+    let (dimension, range) = match *selection {
+        Selection::Rank { dimension, rank, ranks } => {
+            (dimension, rank * (shape[dimension] / ranks)..(rank + 1) * (shape[dimension] / ranks))
+        }
+        Selection::Range { dimension, ref range } => (dimension, range.clone()),
+        _ => unreachable!(),
+    };
+    let index_in_dimension =
+        |at: usize| at / shape[dimension + 1..].iter().product::<usize>() % shape[dimension];
+    let kept =
+        indices.iter().enumerate().filter(|&(at, _)| range.contains(&index_in_dimension(at)));
+    kept.map(|(_, &index)| index).collect()
+}
+
+#[rstest]
+fn any_selection_of_any_shape_and_type_is_refused_or_gives_those_bits(
+    stream: Fixture<Stream>,
+) -> Result<()> {
+    let (file, mut random, mut cut) = (tempfile::NamedTempFile::new()?, Rng::with_seed(3), 0);
+    for _ in 0..3000 {
+        let types = [("F4", 4), ("F6_E2M3", 6), ("U8", 8), ("C64", 64)];
+        let (dtype, width) = random.choice(types).unwrap();
+        let shape = Vec::from_iter((0..random.usize(..4)).map(|_| any_index(&mut random)));
+        // Where it is too large to write, the header does not agree with the data.
+        let count = shape.iter().fold(1, |count: usize, &it| count.saturating_mul(it)).min(216);
+        let data = crate::pattern(count, count * width / 8);
+        let (offsets, header) =
+            ([0, data.len()], format!(r#""dtype":"{dtype}","shape":{shape:?}"#));
+        let header = format!(r#"{{"a":{{{header},"data_offsets":{offsets:?}}}}}"#);
+        fs::write(&file, [&header.len().to_le_bytes(), header.as_bytes(), &data].concat())?;
+        let Ok(mut checkpoint) = Checkpoint::open(&file) else { continue };
+        let mut indices = Vec::from_iter(0..count);
+        for _ in 0..6 {
+            let selection = any_selection(&mut random);
+            match checkpoint.select(|_| selection.clone()) {
+                Ok(selected) => {
+                    indices = narrowed(&indices, checkpoint.tensors()[0].shape(), &selection);
+                    checkpoint = selected;
+                }
+                Err(error) => assert_says(error, &["the tensor \"a\""]),
+            }
+        }
+        let is_cut = (1..count).contains(&indices.len());
+        cut += usize::from(is_cut);
+        let tensors = match is_cut && cut % 8 == 0 {
+            true => Weights::builder(stream.device()).load(&checkpoint)?.tensors().clone(),
+            false => Loader::new(&stream).load_checkpoint(&checkpoint)?,
+        };
+        let bit = |bytes: &[u8], at: usize| bytes[at / 8] >> (at % 8) & 1;
+        let found = stream.download(tensors["a"].bytes())?;
+        let wanted = indices.iter().flat_map(|index| index * width..(index + 1) * width);
+        let found = (0..8 * found.len()).map(|at| bit(&found, at));
+        assert!(found.eq(wanted.map(|at| bit(&data, at))), "{checkpoint:?}");
+    }
+    assert!(cut > 100, "{cut}");
     Ok(())
 }

@@ -2,14 +2,14 @@
 //!
 //! A seed fixes each thread's steps, but not how the threads interleave.
 
+mod checkpoints;
 mod shared;
 mod worker;
 
 use std::panic::resume_unwind;
 use std::thread;
-use std::time::{Duration, Instant};
 
-use cuda_core::{ErrorKind, MemoryResource, Result};
+use cuda_core::{MemoryResource, Result};
 use rstest::rstest;
 
 use self::shared::Shared;
@@ -18,23 +18,6 @@ use crate::support::Server;
 
 const THREADS: u32 = 4;
 const STEPS: usize = 300;
-
-/// Repeats `operation` while it finds the arena asleep. The model counts it once, so a refusal that
-/// changed something shows as wrong data.
-fn when_awake<T>(mut operation: impl FnMut() -> Result<T>) -> Result<T> {
-    let since = Instant::now();
-    loop {
-        match operation() {
-            Err(error)
-                if error.kind() == ErrorKind::Asleep
-                    && since.elapsed() < Duration::from_secs(30) =>
-            {
-                thread::yield_now();
-            }
-            outcome => return outcome,
-        }
-    }
-}
 
 #[rstest]
 fn threads_streams_graphs_sleeps_callbacks_and_drops_keep_the_data_right(

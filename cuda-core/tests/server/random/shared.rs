@@ -6,6 +6,7 @@ use std::sync::{Mutex, RwLock};
 use cuda_core::{Arena, Buffer, MIB, Result, SleepContents, Stream};
 
 use super::THREADS;
+use super::checkpoints::Checkpoints;
 use crate::support::{filled, sole_value};
 
 pub(super) const LEN: usize = 256;
@@ -55,6 +56,7 @@ impl Board {
 pub(super) struct Shared {
     pub(super) arena: Arena,
     pub(super) weights: Buffer<u32>,
+    pub(super) checkpoints: Checkpoints,
     /// A transfer of the last takes several driver calls.
     pub(super) boards: [Board; 3],
     /// Every thread's graphs add to it.
@@ -67,6 +69,7 @@ impl Shared {
         let board = |len| Board::new(&arena, stream, len);
         Ok(Self {
             weights: filled(&arena, stream, LEN, WEIGHT)?,
+            checkpoints: Checkpoints::new(stream.device())?,
             boards: [board(LEN)?, board(LEN)?, board(2 * MIB / 4 + LEN)?],
             counter: Mutex::new(filled(&arena, stream, LEN, 0)?),
             sleeping: Mutex::default(),
@@ -87,6 +90,7 @@ impl Shared {
     pub(super) fn check_and_drop(self, stream: &Stream, increments: u32) -> Result<Arena> {
         assert_eq!(sole_value(&stream.download(&self.weights)?), WEIGHT);
         assert_eq!(sole_value(&stream.download(&*self.counter.lock().unwrap())?), increments);
+        self.checkpoints.check(|| stream.download(&self.checkpoints.tensor))?;
         for board in &self.boards {
             board.check(|| stream.download(&*board.buffer.read().unwrap()))?;
         }

@@ -2,13 +2,12 @@
 
 use std::ops::Range;
 
-use cuda_core::{Buffer, ErrorKind, Graph, MemoryResource, Result, Stream};
+use cuda_core::{Buffer, CopyNode, ErrorKind, Graph, MemoryResource, Result, Stream};
 use fastrand::Rng;
 
 use super::shared::{Board, LEN, Shared, WEIGHT};
-use super::when_awake;
 use crate::operations::batch;
-use crate::support::Server;
+use crate::support::{Server, when_awake};
 
 const STREAMS: usize = 2;
 const BUFFERS: usize = 5;
@@ -38,6 +37,16 @@ enum Effect<'a> {
         seen: Buffer<u32>,
     },
     Increment,
+    /// Copies one private buffer to another, by a node that changes.
+    Copy {
+        node: CopyNode,
+        source: usize,
+        target: usize,
+        is_enabled: bool,
+    },
+    ReadCheckpoint {
+        seen: Buffer<u32>,
+    },
 }
 
 pub(super) struct Worker<'a> {
@@ -84,7 +93,7 @@ impl<'a> Worker<'a> {
 
     fn step(&mut self) -> Result<()> {
         let index = self.random.usize(..BUFFERS);
-        match self.random.u32(..100) {
+        match self.random.u32(..125) {
             0..20 => self.write(index),
             20..32 => self.check(index),
             32..40 => {
@@ -107,7 +116,14 @@ impl<'a> Worker<'a> {
                 outcome => outcome,
             },
             98 => when_awake(|| self.shared.arena.trim()).map(drop),
-            _ => self.shared.sleep_and_wake(),
+            99 => self.shared.sleep_and_wake(),
+            100..106 => self.replace_by_truncated(index),
+            106..118 => self.change_node(index),
+            118..122 => {
+                let (stream, checkpoints) = (self.stream(), &self.shared.checkpoints);
+                checkpoints.check(|| when_awake(|| stream.download(&checkpoints.tensor)))
+            }
+            _ => self.shared.checkpoints.sleep_and_wake(&mut self.random),
         }
     }
 
@@ -141,6 +157,58 @@ impl<'a> Worker<'a> {
         when_awake(|| stream.upload_into(&words, &mut buffer))?;
         self.buffers.push(Private { buffer, id: self.model.len() });
         self.model.push(words);
+        Ok(())
+    }
+
+    /// Replaces a buffer by the first half of a longer one. The other half is still being copied to
+    /// another buffer when it is freed: by a stream, or by a replay whose node has changed since.
+    fn replace_by_truncated(&mut self, index: usize) -> Result<()> {
+        let (stream, reader, other) = (self.stream(), self.stream(), self.other_than(index));
+        let mut words = Vec::from_iter((0..2 * LEN).map(|_| self.random.u32(..)));
+        let mut buffer = when_awake(|| self.shared.arena.alloc(&stream, 2 * LEN))?;
+        when_awake(|| stream.upload_into(&words, &mut buffer))?;
+        let [old, copy] = self.buffers.get_disjoint_mut([index, other]).unwrap();
+        let mut graphs = self.graphs.iter_mut().filter(|_| self.random.bool());
+        match graphs.find(|(_, effect)| matches!(effect, Effect::Copy { is_enabled: true, .. })) {
+            Some((graph, Effect::Copy { node, source, target, .. })) => {
+                when_awake(|| graph.set_copy(*node, buffer.slice(LEN..)?, &mut copy.buffer))?;
+                when_awake(|| graph.replay(&reader))?;
+                when_awake(|| graph.set_copy_source(*node, &old.buffer))?;
+                (*source, *target) = (old.id, copy.id);
+            }
+            _ => when_awake(|| reader.copy(buffer.slice(LEN..)?, &mut copy.buffer))?,
+        }
+        buffer.truncate(LEN)?;
+        self.model[copy.id] = words.split_off(LEN);
+        *old = Private { buffer, id: self.model.len() };
+        self.model.push(words);
+        Ok(())
+    }
+
+    fn change_node(&mut self, index: usize) -> Result<()> {
+        let other = self.other_than(index);
+        let [from, to] = self.buffers.get_disjoint_mut([other, index]).unwrap();
+        for (graph, effect) in &mut self.graphs {
+            let Effect::Copy { node, source, target, is_enabled } = effect else { continue };
+            match self.random.u32(..4) {
+                0 => {
+                    *is_enabled = self.random.u32(..3) > 0;
+                    graph.set_enabled(*node, *is_enabled)?;
+                }
+                1 if from.id != *target => {
+                    when_awake(|| graph.set_copy_source(*node, &from.buffer))?;
+                    *source = from.id;
+                }
+                2 if to.id != *source => {
+                    when_awake(|| graph.set_copy_target(*node, &mut to.buffer))?;
+                    *target = to.id;
+                }
+                _ => {
+                    when_awake(|| graph.set_copy(*node, &from.buffer, &mut to.buffer))?;
+                    (*source, *target) = (from.id, to.id);
+                }
+            }
+        }
         Ok(())
     }
 
@@ -214,7 +282,7 @@ impl<'a> Worker<'a> {
             when_awake(|| Graph::capture(device, &mut *record))
         };
         let like_board = || stream.alloc::<u32>(board.buffer.read().unwrap().len());
-        let captured = match self.random.u32(..5) {
+        let captured = match self.random.u32(..8) {
             0 => {
                 let [source, target] = self.buffers.get_disjoint_mut([other, index]).unwrap();
                 let graph = capture(&mut |inside| {
@@ -235,6 +303,23 @@ impl<'a> Worker<'a> {
                 let buffer = board.buffer.read().unwrap();
                 let graph = capture(&mut |inside| batch(inside, &buffer, &mut seen))?;
                 (graph, Effect::ReadBoard { board, seen })
+            }
+            4 | 5 => {
+                let [source, target] = self.buffers.get_disjoint_mut([other, index]).unwrap();
+                let (graph, node) = when_awake(|| {
+                    Graph::builder(device)
+                        .capture_with(|inside| inside.copy_node(&source.buffer, &mut target.buffer))
+                })?;
+                (
+                    graph,
+                    Effect::Copy { node, source: source.id, target: target.id, is_enabled: true },
+                )
+            }
+            6 => {
+                let mut seen = stream.alloc(LEN)?;
+                let graph =
+                    capture(&mut |inside| inside.copy(&shared.checkpoints.tensor, &mut seen))?;
+                (graph, Effect::ReadCheckpoint { seen })
             }
             _ => {
                 let mut counter = shared.counter.lock().unwrap();
@@ -263,6 +348,15 @@ impl<'a> Worker<'a> {
             }
             Effect::ReadBoard { board, seen } => {
                 board.check(|| replay().and_then(|()| other.download(&*seen)))
+            }
+            Effect::Copy { source, target, is_enabled, .. } => {
+                if *is_enabled {
+                    self.model[*target] = self.model[*source].clone();
+                }
+                replay()
+            }
+            Effect::ReadCheckpoint { seen } => {
+                self.shared.checkpoints.check(|| replay().and_then(|()| other.download(&*seen)))
             }
             Effect::Increment => {
                 self.increments += 1;

@@ -250,6 +250,10 @@ impl Allocation {
         let Some(block) = &mut memory.block else { return Ok(()) };
         let size = Self::block_size(NonZeroUsize::new(bytes).unwrap_or(NonZeroUsize::MIN));
         let before = std::mem::replace(&mut memory.bytes, bytes);
+        let observers = origin.gpu().observers();
+        if let Some(log) = observers.is_recording().then(|| observers.recorder()).flatten() {
+            log.note_truncation(memory.address, bytes);
+        }
         if let Some(block) = origin.split_block(block, size) {
             let address = memory.address.byte_add(size as usize);
             let bytes = before - size as usize;

@@ -211,3 +211,30 @@ fn threads_leave_a_history_in_which_every_free_has_its_allocation(device: Fixtur
     }
     assert_eq!((history.entries().len(), live.len()), (1600, 0));
 }
+
+#[rstest]
+fn a_truncated_buffer_gives_its_tail_to_the_next_record(device: Fixture<Device>) -> Result<()> {
+    let (recorder, stream) = start(&device);
+    let mut rows = stream.alloc::<u8>(4 * KIB)?;
+    rows.truncate(KIB)?;
+    let next = stream.alloc::<u8>(2 * KIB)?;
+    assert_eq!(next.address(), rows.address().byte_add(KIB));
+    assert_eq!(
+        Vec::from_iter(recorder.history()?.live().iter().map(|it| it.bytes)),
+        [KIB, 2 * KIB]
+    );
+    drop(rows);
+    { next }.truncate(0)?;
+    assert_eq!(
+        steps(&recorder.history()?),
+        [
+            (Alloc, 0, 4 * KIB),
+            (Free, 0, 4 * KIB),
+            (Alloc, 1, KIB),
+            (Alloc, 2, 2 * KIB),
+            (Free, 1, KIB),
+            (Free, 2, 2 * KIB),
+        ]
+    );
+    Ok(())
+}

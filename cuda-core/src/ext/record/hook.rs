@@ -64,6 +64,11 @@ impl SharedLog {
         Ok(allocation.with_guard(NoteFree { log: Arc::downgrade(&self.0), address, id }))
     }
 
+    /// Call before the rest of the buffer at `address` is freed, since another may then be put there.
+    pub(crate) fn note_truncation(&self, address: DevicePtr, bytes: usize) {
+        self.0.lock().truncated(address.as_raw(), bytes);
+    }
+
     pub(crate) fn largest_holders(&self) -> Vec<Holder> {
         let mut holders = self.0.lock().holders();
         holders.truncate(LISTED_HOLDERS);

@@ -24,6 +24,8 @@ pub(super) struct Log {
 #[derive(Debug)]
 struct Live {
     record: Record,
+    /// The id that it was allocated with. A truncation gives the record another.
+    first_id: u64,
     liveness: Liveness,
 }
 
@@ -50,20 +52,31 @@ impl Log {
                 return None;
             }
             // Another thread has freed that memory, and has yet to tell us.
-            self.freed(address, earlier.record.id);
+            self.freed(address, earlier.first_id);
         }
         let record = self.numbered(record);
         let id = record.id;
         self.push(Action::Alloc, record.clone());
-        self.live.insert(start, Live { record, liveness });
+        self.live.insert(start, Live { record, first_id: id, liveness });
         Some(id)
     }
 
     pub(super) fn freed(&mut self, address: u64, id: u64) {
-        if self.live.get(&address).is_some_and(|live| live.record.id == id)
+        if self.live.get(&address).is_some_and(|live| live.first_id == id)
             && let Some(live) = self.live.remove(&address)
         {
             self.push(Action::Free, live.record);
+        }
+    }
+
+    /// A trace has no step for this, so it is a free, and an allocation of what is left.
+    pub(super) fn truncated(&mut self, address: u64, bytes: usize) {
+        let Some(live) = self.live.remove(&address) else { return };
+        self.push(Action::Free, live.record.clone());
+        if bytes > 0 {
+            let record = self.numbered(Record { bytes, ..live.record });
+            self.push(Action::Alloc, record.clone());
+            self.live.insert(address, Live { record, ..live });
         }
     }
 

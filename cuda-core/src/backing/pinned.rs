@@ -182,6 +182,9 @@ impl PinnedSlabs {
         let idle = books.idle_slab_bytes();
         if books.find(request).is_some() {
             Obstacle::Passing(Vec::new())
+        } else if books.usage().live.saturating_add(request.least()) > self.cap {
+            // No work's end could help, and that work may be waiting for the caller.
+            Obstacle::LiveBuffers
         } else if !books.pending.is_empty() {
             Obstacle::Passing(books.pending.lanes().oldest())
         } else if self.in_flight.is_held_by_another_thread() {

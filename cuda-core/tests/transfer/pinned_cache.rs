@@ -112,6 +112,19 @@ fn at_the_cap_an_allocation_waits_for_a_dropped_buffer() -> Result<()> {
 }
 
 #[test]
+fn a_request_that_live_buffers_leave_no_room_for_waits_for_no_dropped_one() -> Result<()> {
+    let stream = stream();
+    let cache = PinnedCache::new(stream.device(), 4 * MIB);
+    let _held = cache.alloc::<u8>(&stream, 3 * MIB)?;
+    let (source, mut target) = (cache.alloc::<u8>(&stream, KIB)?, stream.alloc(KIB)?);
+    let _latch = Latch::hold(&stream);
+    stream.copy(&source, &mut target)?;
+    drop(source);
+    assert_eq!(cache.alloc::<u8>(&stream, 2 * MIB).unwrap_err().kind(), ErrorKind::OutOfMemory);
+    Ok(())
+}
+
+#[test]
 fn the_cap_is_exact_and_a_refusal_changes_nothing() -> Result<()> {
     let stream = stream();
     let cache = PinnedCache::new(stream.device(), 3 * MIB);

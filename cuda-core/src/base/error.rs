@@ -19,12 +19,19 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// assert_eq!(buffer.slice(..5).unwrap_err().kind(), ErrorKind::InvalidArgument);
 /// # Ok::<(), cuda_core::Error>(())
 /// ```
-#[derive(Debug, thiserror::Error)]
+#[derive(thiserror::Error)]
 #[error(transparent)]
 pub struct Error(Box<Cause>);
 
 static_assertions::assert_eq_size!(Result<()>, usize);
 static_assertions::assert_impl_all!(Error: Send, Sync);
+
+/// The kind and the message, since this is what `unwrap` prints, and a `main` that returns the error.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.kind())
+    }
+}
 
 #[derive(Debug, thiserror::Error)]
 enum Cause {

@@ -32,3 +32,11 @@ fn a_lost_context_is_reported_by_one_drop_and_by_every_close() -> Result<()> {
     assert!(matches!(&errors[..], [only] if only.contains("the context is lost")), "{errors:?}");
     Ok(())
 }
+
+#[test]
+fn an_unwrapped_error_shows_its_kind_and_its_message() {
+    let stream = cuda_test_utils::stream();
+    let budget = cuda_core::Budget::new(stream.device().clone(), 16);
+    let error = stream.zeros_in::<u8>(&budget, 32).unwrap_err();
+    assert_eq!(format!("{error:?}"), format!("OutOfMemory: {error}"));
+}

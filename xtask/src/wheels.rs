@@ -8,6 +8,18 @@ use anyhow::{Context, Result, ensure};
 
 use crate::workspace;
 
+/// It includes `cuda.h`, and so declares all of the driver that is bound.
+#[cfg(any(feature = "abi", feature = "bindings"))]
+pub(crate) const DRIVER_HEADER: &str = "cudaGL.h";
+
+/// Where a compiler finds what `header` includes.
+#[cfg(any(feature = "abi", feature = "bindings"))]
+pub(crate) fn include_options(header: &Path) -> Vec<String> {
+    let ours = workspace::root().join("xtask/include");
+    let folders = header.parent().into_iter().chain([ours.as_path()]);
+    folders.map(|folder| format!("-I{}", folder.display())).collect()
+}
+
 /// The folder holding `header`: the toolkit's at `CUDA_PATH` if set, else that of the wheel `label`.
 #[cfg(any(feature = "abi", feature = "bindings"))]
 pub(crate) fn current_headers(label: &str, header: &str) -> Result<PathBuf> {

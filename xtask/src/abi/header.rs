@@ -7,7 +7,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::workspace;
+use crate::{wheels, workspace};
 
 const C_WORDS: [&str; 4] = ["sizeof", "_Alignof", "__builtin_offsetof", "0"];
 
@@ -29,6 +29,7 @@ impl Header {
             .warnings(false)
             .cargo_metadata(false)
             .std("gnu11")
+            .flags(wheels::include_options(path))
             .try_get_compiler()?;
         let mut header = Self { path: path.to_owned(), compiler, spellings: HashMap::new() };
         let text = header.preprocess(&["-dD"])?;

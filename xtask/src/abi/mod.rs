@@ -39,7 +39,7 @@ pub(crate) fn run() -> Result<()> {
     }
     let mut found = BTreeSet::new();
     for (label, folder, age) in headers {
-        let header = Header::open(&folder.join("cuda.h"))?;
+        let header = Header::open(&folder.join(wheels::DRIVER_HEADER))?;
         let mut differences = compare(label, &header, age, &driver, scratch)?;
         differences.extend(functions::compare(&header, &table)?);
         found.extend(differences.iter().map(|difference| format!("{label}: {difference}")));

@@ -21,7 +21,7 @@ pub(crate) fn run(check: bool) -> Result<()> {
     let driver = wheels::current_headers("newest", "cuda.h")?;
     let nvrtc = wheels::current_headers("nvrtc", "nvrtc.h")?.join("nvrtc.h");
     let nvjitlink = wheels::current_headers("nvjitlink", "nvJitLink.h")?.join("nvJitLink.h");
-    let driver_types = types(&driver.join("cuda.h"))?;
+    let driver_types = types(&driver.join(wheels::DRIVER_HEADER))?;
     let nvrtc_types = types(&nvrtc)?;
     let nvjitlink_types = types(&nvjitlink)?;
     let result_names = names(&driver_types, "cudaError_enum")
@@ -64,7 +64,8 @@ fn builder(header: &Path) -> Result<Builder> {
     let rust = RustTarget::stable(88, 0).map_err(|error| anyhow::anyhow!("{error}"))?;
     Ok(bindgen::builder()
         .header(header.to_string_lossy())
-        .allowlist_file(r".*[/\\](cuda|nvrtc|nvJitLink)\.h")
+        .clang_args(wheels::include_options(header))
+        .allowlist_file(r".*[/\\](cuda|cudaGL|gl|nvrtc|nvJitLink)\.h")
         // The header's own helpers, which it undefines again.
         .blocklist_var("RESOURCE_ABI_.*")
         // bindgen takes this for -1, so it is written by hand.
@@ -94,10 +95,11 @@ fn declared(builder: Builder) -> Result<Vec<Function>> {
     functions::parse(&builder.generate()?.to_string())
 }
 
-/// Everything `cuda.h` declares, and the superseded variants that 12.x programs and drivers use.
+/// Everything that the headers declare, and the superseded variants that 12.x programs and drivers use.
 fn driver_table(include: &Path) -> Result<String> {
-    let header = include.join("cuda.h");
-    let versions = DriverVersions::parse(&fs::read_to_string(include.join("cudaTypedefs.h"))?);
+    let header = include.join(wheels::DRIVER_HEADER);
+    let read = |file| fs::read_to_string(include.join(file));
+    let versions = DriverVersions::parse(&(read("cudaTypedefs.h")? + &read("cudaGLTypedefs.h")?));
     // Superseded prototypes are visible only in the header's internal mode.
     let internal = builder(&header)?.clang_arg("-D__CUDA_API_VERSION_INTERNAL");
     let superseded = declared(internal)?.into_iter().filter(|f| versions.is_supported(&f.name));

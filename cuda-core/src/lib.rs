@@ -35,6 +35,7 @@ pub use cuda_driver::{
     GpuProcess, HandleTypes, Interleave, L2Promotion, Limit, Location, ManagedAdvice, MemoryInfo,
     NodeKind, NumaNode, Occupancy, ReusePolicy, StreamPriority, Swizzle, Uuid, Version,
 };
+pub use cuda_driver::{AddressMode, Sampler};
 #[cfg(feature = "safetensors")]
 pub use ext::safetensors;
 #[cfg(target_os = "linux")]
@@ -46,6 +47,9 @@ pub use ops::{
     ArgumentList, CompileError, Compiled, Compiler, CopyThreads, DownloadFuture, Flag, Grid,
     Indirect, Kernel, KernelArgument, KernelArguments, Linker, Module, Program, Rows, Target,
     TensorArgument, TensorElement, TensorMap, TensorMapBuilder,
+};
+pub use ops::{
+    Array, ArrayBuilder, ArrayView, ArrayViewMut, Surface, Texel, Texture, TextureBuffer,
 };
 #[cfg(feature = "compile-cache")]
 pub use ops::{CompileCache, CompileCacheStats};

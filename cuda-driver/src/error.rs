@@ -239,6 +239,9 @@ impl ErrorCode {
             _ if self.0 == CUresult::CUDA_ERROR_SYSTEM_DRIVER_MISMATCH => {
                 "; the driver's library and kernel module differ, so reboot or reinstall it"
             }
+            _ if self.0 == CUresult::CUDA_ERROR_INVALID_GRAPHICS_CONTEXT => {
+                "; make the OpenGL context current on this thread, on the same GPU"
+            }
             _ => "",
         }
     }

@@ -24,6 +24,7 @@ mod graph;
 mod graph_node;
 mod graph_params;
 mod graph_query;
+mod graphics;
 mod green;
 mod host_memory;
 #[cfg(target_os = "linux")]
@@ -67,6 +68,12 @@ pub use graph::{CaptureMode, CaptureStatus, Graph, GraphExec, GraphMemoryCounter
 pub use graph_node::{Condition, Conditional, GraphNode};
 pub use graph_params::NodeParams;
 pub use graph_query::NodeKind;
+pub use graphics::{
+    AddressMode, Array, ArrayLayout, ArrayLevel, ArrayRegion, Channel, GlResource, GlTarget,
+    Sampler, SurfaceObject, TexelFormat, TextureObject, TextureSource,
+};
+#[cfg(target_os = "linux")]
+pub use graphics::{Dedication, ExternalMapping, ExternalSemaphore, SemaphoreKind};
 pub use green::{GreenContext, SmGroup};
 pub use host_memory::HostMemory;
 #[cfg(target_os = "linux")]

@@ -13,7 +13,9 @@ pages! {
     test_utils_readme: "cuda-test-utils/README.md",
     arena: "docs/arena.md",
     buffers: "docs/buffers.md",
+    checkpoint: "docs/checkpoint.md",
     compiling: "docs/compiling.md",
+    graphics: "docs/graphics.md",
     graphs: "docs/graphs.md",
     guide: "docs/guide.md",
     interop: "docs/interop.md",
@@ -27,6 +29,7 @@ pages! {
     sleep: "docs/sleep.md",
     spilling: "docs/spilling.md",
     testing: "docs/testing.md",
+    textures: "docs/textures.md",
     transfers: "docs/transfers.md",
     virtual_memory: "docs/virtual-memory.md",
 }

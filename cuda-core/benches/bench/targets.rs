@@ -201,6 +201,7 @@ impl<'a> Judge<'a> {
     fn the_rest(&mut self) {
         let overheads = [
             ("launch/3buf", 1.03),
+            ("launch/texture", 1.05),
             ("graph_replay/100", 1.05),
             ("graph_step/1000", 1.2),
             ("grow/2MiB", 1.15),

@@ -216,6 +216,12 @@ impl<V> fmt::Debug for Rejected<V> {
     }
 }
 
+impl<V> From<cuda_driver::Rejected<V>> for Error {
+    fn from(rejected: cuda_driver::Rejected<V>) -> Self {
+        rejected.error.into()
+    }
+}
+
 impl<V> From<Rejected<V>> for Error {
     fn from(rejected: Rejected<V>) -> Self {
         rejected.error

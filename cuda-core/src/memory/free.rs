@@ -56,6 +56,11 @@ pub(crate) trait Owner: Send + Sync + 'static {
         None
     }
 
+    /// Whether no grant lets another device use it.
+    fn is_bound_to_device(&self) -> bool {
+        false
+    }
+
     /// Call before discarding managed pages, which must be given fixed values before the host next
     /// sees them. False if whoever has the memory next could not be told so.
     fn admit_discard(&self) -> bool {

@@ -1,6 +1,7 @@
 //! Allocations, buffers and views, and the order between their uses.
 
 mod allocation;
+mod bound;
 mod buffer;
 mod devices;
 mod free;
@@ -16,6 +17,7 @@ mod view;
 
 pub use allocation::{Allocation, Deallocate};
 pub(crate) use allocation::{Extent, Readiness};
+pub(crate) use bound::Release;
 pub use buffer::Buffer;
 pub(crate) use buffer::{byte_size, element_methods};
 pub(crate) use devices::Devices;

@@ -50,7 +50,7 @@ impl From<SleepContents> for Keep<'_> {
 }
 
 /// The most that one host allocation holds, so that threads can share the work of freeing them.
-const PIECE: usize = 64 * MIB;
+pub(super) const PIECE: usize = 64 * MIB;
 /// Each frozen run that a store holds costs every wake a copy. If more than this many are too short to
 /// be worth one, they are saved with their neighbours each time.
 const MOST_SHORT_RUNS: usize = 64;
@@ -142,7 +142,7 @@ fn sort_out(
 
 /// Runs `copies` on a stream of their own, so that they wait for nobody's later work, and then waits
 /// for them. The outer error says that they may still be running.
-fn on_own_stream<R>(
+pub(super) fn on_own_stream<R>(
     entered: &Entered,
     staging: &Staging,
     copies: impl FnOnce(&Queue) -> Result<R>,

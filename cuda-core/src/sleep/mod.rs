@@ -1,11 +1,13 @@
 //! Giving device memory back for a while, and keeping its addresses.
 
+mod array_memory;
 mod backup;
 mod backup_store;
 mod host_backup;
 mod saved;
 mod state;
 
+pub(crate) use array_memory::{ARRAY, ArrayMemory, Level, tile_pool};
 pub use backup::SleepContents;
 pub(crate) use backup::{Backup, Keep};
 pub(crate) use backup_store::BackupStore;
@@ -20,7 +22,9 @@ use crate::base::Result;
 /// [`PagePool`], a [`GraphPool`] or `safetensors::Weights`. Each has the same calls of its own, which
 /// say more.
 ///
-/// Only virtual buffers and weights need the mutable borrow. For the others, a clone will do.
+/// An [`Array`](crate::Array) sleeps too, through this trait alone.
+///
+/// Only arrays, virtual buffers and weights need the mutable borrow. For the others, a clone will do.
 ///
 /// ```
 /// use cuda_core::{Arena, GraphPool, Sleep, SleepContents, VirtualBuffer};

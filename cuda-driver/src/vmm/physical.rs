@@ -46,12 +46,18 @@ pub struct PhysicalProperties {
     location: Location,
     handle_types: HandleTypes,
     gpu_direct_rdma: bool,
+    is_tile_pool: bool,
 }
 
 impl PhysicalProperties {
     /// Memory at `location`.
     pub fn new(location: Location) -> Self {
-        Self { location, handle_types: HandleTypes::empty(), gpu_direct_rdma: false }
+        Self {
+            location,
+            handle_types: HandleTypes::empty(),
+            gpu_direct_rdma: false,
+            is_tile_pool: false,
+        }
     }
 
     /// Lets the memory be exported in these ways.
@@ -62,6 +68,11 @@ impl PhysicalProperties {
     /// Lets other PCI devices, such as network cards, reach the memory.
     pub fn gpu_direct_rdma(self) -> Self {
         Self { gpu_direct_rdma: true, ..self }
+    }
+
+    /// Makes it memory for [`Stream::map_array`](crate::Stream::map_array), and for no address.
+    pub fn tile_pool(self) -> Self {
+        Self { is_tile_pool: true, ..self }
     }
 
     /// Sizes and offsets of such memory are multiples of this many bytes.
@@ -88,6 +99,9 @@ impl PhysicalProperties {
             ..Default::default()
         };
         raw.allocFlags.gpuDirectRDMACapable = self.gpu_direct_rdma.into();
+        if self.is_tile_pool {
+            raw.allocFlags.usage = cuda_sys::CU_MEM_CREATE_USAGE_TILE_POOL as _;
+        }
         Ok(raw)
     }
 }

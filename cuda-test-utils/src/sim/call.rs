@@ -127,7 +127,7 @@ pub(crate) fn serve(shared: &Arc<Shared>, name: &'static str, handler: Handler<'
     }
 }
 
-fn thread_number() -> u64 {
+pub(crate) fn thread_number() -> u64 {
     static NEXT: AtomicU64 = AtomicU64::new(1);
     if THREAD.get() == 0 {
         THREAD.set(NEXT.fetch_add(1, Relaxed));

@@ -1,6 +1,7 @@
 //! What a registered kernel sees while it runs.
 
 use std::any::Any;
+use std::collections::BTreeMap;
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -12,6 +13,8 @@ use super::FindingKind;
 use super::call::{Inside, inside};
 use super::code::{ILLEGAL_ADDRESS, LAUNCH_FAILED, Res};
 use super::driver::attributes::MULTIPROCESSORS;
+use super::driver::graphics::array::Level;
+use super::driver::graphics::texture::Texture;
 use super::model::access::Actor;
 use super::model::block::Piece;
 use super::model::history::Mode;
@@ -182,6 +185,30 @@ impl Launch<'_> {
             Some(condition) => condition.value = value,
             None => self.fault(),
         }
+    }
+
+    /// A texture or surface object, and the levels that it may name. `None` after a fault.
+    pub(crate) fn use_texture(
+        &mut self,
+        handle: usize,
+    ) -> Option<(Texture, &BTreeMap<usize, Level>)> {
+        if let Err(fault) = self.state.use_object(handle, self.actor.point.stamp, self.actor.label)
+        {
+            self.fault.get_or_insert(fault);
+            return None;
+        }
+        let texture = self.state.graphics.textures.get(&handle).cloned();
+        let Some(texture) = texture.filter(|it| it.device == self.call.device) else {
+            self.refuse_texture("that is not of its device");
+            return None;
+        };
+        Some((texture, &self.state.graphics.levels))
+    }
+
+    pub(crate) fn refuse_texture(&mut self, problem: &str) {
+        let message = format!("{} uses a texture or surface {problem}", self.actor.label);
+        self.state.report(FindingKind::IllegalAccess, None, message);
+        self.fault();
     }
 
     pub(crate) fn is_placeholder(&self, address: u64) -> bool {

@@ -32,7 +32,9 @@ mod image;
 mod launch;
 mod machine;
 mod model;
+mod other_api;
 mod report;
+mod sampling;
 mod stand_in;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -42,6 +44,7 @@ pub use call_log::{CallLog, CallRecord};
 pub use launch::Launch;
 pub use machine::Machine;
 pub use report::{Finding, FindingKind, Leak, LeakKind, Usage};
+pub use sampling::SampledTexture;
 pub use stand_in::Touch;
 
 /// A test that has panicked must still be able to tear down and read its findings.

@@ -103,6 +103,12 @@ pub enum LeakKind {
     GraphExec,
     /// A green context.
     GreenContext,
+    /// An array, with its mipmaps.
+    Array,
+    /// A texture or surface object.
+    Texture,
+    /// Imported external memory or an imported semaphore, or a registered OpenGL object.
+    Interop,
 }
 
 /// An object that has not been given back.

@@ -144,9 +144,9 @@ fn waiting_for_a_stream_that_nobody_releases_ends_in_a_finding() {
 #[test]
 fn a_call_without_a_model_is_refused_and_reported() {
     let (machine, g) = simulate();
-    gives!(NOT_SUPPORTED, g.cuArrayDestroy(null_mut()));
+    gives!(NOT_SUPPORTED, g.cuTexRefDestroy(null_mut()));
     let [finding] = &machine.findings()[..] else { panic!("{:?}", machine.findings()) };
-    assert!(finding.kind == Unmodelled && finding.message.contains("cuArrayDestroy"), "{finding}");
+    assert!(finding.kind == Unmodelled && finding.message.contains("cuTexRefDestroy"), "{finding}");
 }
 
 #[rstest::rstest]

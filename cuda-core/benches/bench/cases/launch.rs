@@ -3,7 +3,7 @@
 use std::ptr::{from_ref, null_mut};
 
 use cuda_core::driver::{self, CaptureMode, StreamFlags};
-use cuda_core::{Buffer, Graph, Grid, Kernel, Stream, StreamPriority};
+use cuda_core::{Array, Buffer, Graph, Grid, Kernel, Sampler, Stream, StreamPriority};
 use cuda_sys::{CUstream, DriverApi};
 use cuda_test_utils::kernels::{Kernels, PTX};
 use cudarc::driver::{LaunchConfig, PushKernelArg};
@@ -93,6 +93,83 @@ pub(super) fn direct(bench: &Bench) -> Result<()> {
     // Batches far shorter than the driver's queue, so that the host never waits for the device.
     let settled =
         subjects.into_iter().map(|subject| subject.then(|| Ok(bench.device.synchronize()?)));
+    bench.compare(case, Plan::batches(401, 100), settled);
+    Ok(())
+}
+
+const TEXTURE_PTX: &str = "
+.version 7.0
+.target sm_70
+.address_size 64
+.visible .entry first_texel(.param .u64 texture, .param .u64 out) {
+    .reg .f32 %c<4>;
+    .reg .b64 %texture, %out;
+    ld.param.u64 %texture, [texture];
+    ld.param.u64 %out, [out];
+    mov.f32 %c0, 0f3F000000;
+    tex.1d.v4.f32.f32 {%c0, %c1, %c2, %c3}, [%texture, {%c0}];
+    st.f32 [%out], %c0;
+    ret;
+}";
+
+/// Ours looks the texture up for each launch, as users will.
+pub(super) fn with_texture(bench: &Bench) -> Result<()> {
+    let case = "launch/texture";
+    if !bench.wants(case) {
+        return Ok(());
+    }
+    let stream = &bench.stream;
+    let context = bench.device.context();
+    bench.driver.register_kernel("first_texel", |_| {});
+    let kernel = bench.device.load_ptx(TEXTURE_PTX)?.kernel("first_texel")?;
+    let array = Array::<f32>::builder(stream, &[LEN]).build()?;
+    let mut out = stream.zeros::<f32>(1)?;
+
+    let format = driver::TexelFormat { channel: driver::Channel::F32, channels: 1 };
+    let extent = [LEN, 0, 0];
+    let layout =
+        driver::ArrayLayout { format, extent, is_layered: false, levels: 1, is_writable: false };
+    let bare_array = driver::Array::create(context, layout)?;
+    // SAFETY: the array is of this context, and outlives the texture.
+    let bare_texture = unsafe {
+        driver::TextureObject::create(context, bare_array.as_source(), format, Sampler::linear())?
+    };
+    let values = [bare_texture.as_raw(), out.address().as_raw()];
+    let api = bench.device.driver().api();
+    let function = kernel.as_raw();
+    let raw_stream = stream.as_raw();
+
+    let subjects = [
+        Subject::each("ferrule", || {
+            let arguments = (array.texture(Sampler::linear())?, &mut out);
+            // SAFETY: the kernel writes one float.
+            Ok(unsafe { stream.launch(&kernel, Grid::new(1, 1), arguments) }?)
+        }),
+        Subject::each("driver", || {
+            let mut arguments = values.each_ref().map(|value| from_ref(value).cast_mut().cast());
+            let arguments = arguments.as_mut_ptr();
+            // SAFETY: as above, on the same stream. Each batch ends with a wait.
+            unsafe {
+                bare!(
+                    api,
+                    cuLaunchKernel(
+                        function,
+                        1,
+                        1,
+                        1,
+                        1,
+                        1,
+                        1,
+                        0,
+                        raw_stream,
+                        arguments,
+                        null_mut()
+                    )
+                )
+            }
+        }),
+    ];
+    let settled = subjects.map(|subject| subject.then(|| Ok(bench.device.synchronize()?)));
     bench.compare(case, Plan::batches(401, 100), settled);
     Ok(())
 }

@@ -32,6 +32,7 @@ pub(crate) fn run_all(bench: &Bench, workloads: &[Workload]) {
         |name, run: fn(&Bench) -> Result<()>| bench.report.attempt(name, "set-up", || run(bench));
     if !bench.options.arena {
         group("launch", launch::direct);
+        group("launch", launch::with_texture);
         group("graph_replay", launch::graphs);
         group("graph_step", graph_step::run);
         group("stream", calls::streams);

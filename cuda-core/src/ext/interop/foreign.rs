@@ -46,8 +46,17 @@ pub unsafe fn with_foreign<T: Pod, R>(
     let memory =
         unsafe { Allocation::owned(stream, extent, Readiness::StreamOrdered, Arc::new(Lender)) };
     memory.resource().expose();
+    lend(stream, Buffer::from_allocation(memory, len)?, work)
+}
+
+/// Runs `work` on the buffer, orders `stream` after its uses, and refuses any more.
+pub(super) fn lend<T: Pod, R>(
+    stream: &Stream,
+    buffer: Buffer<T>,
+    work: impl FnOnce(ViewMut<'_, T>) -> Result<R>,
+) -> Result<R> {
     let mut loan = ForeignBorrow { buffer: None, stream };
-    let outcome = work(loan.buffer.insert(Buffer::from_allocation(memory, len)?).view_mut());
+    let outcome = work(loan.buffer.insert(buffer).view_mut());
     let ended = loan.end();
     outcome.and_then(|value| ended.map(|()| value))
 }

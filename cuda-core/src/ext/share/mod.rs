@@ -176,7 +176,7 @@ impl Header {
 }
 
 /// Says what the driver's bare refusal of an import means.
-fn refused_as(problem: &str, error: impl Into<Error>) -> Error {
+pub(super) fn refused_as(problem: &str, error: impl Into<Error>) -> Error {
     let error = error.into();
     match error.kind() {
         ErrorKind::InvalidArgument | ErrorKind::NotSupported | ErrorKind::Other => {

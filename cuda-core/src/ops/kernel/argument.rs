@@ -23,6 +23,7 @@ use crate::spill::{Resident, ResidentMut};
 /// | `&buffer`, [`View`] | a pointer | a read |
 /// | `&mut buffer`, [`ViewMut`] | a pointer | a write |
 /// | [`TensorArgument`](crate::TensorArgument) | a `CUtensorMap` | a read or a write of its tensor |
+/// | [`Texture`](crate::Texture), [`Surface`](crate::Surface) | that object | a read, and a write, of its texels |
 /// | [`Indirect`] | nothing | what it wraps |
 #[diagnostic::on_unimplemented(
     note = "a kernel takes `Pod` values, `&buffer`, `&mut buffer` and views; pass a `bool` as a `u8`"
@@ -99,8 +100,15 @@ impl<'a> Passed<'a> {
     }
 
     /// The same use of memory, with `bytes` in place of the pointer.
-    pub(super) fn described_by(self, bytes: &'a [u8], type_name: &'static str) -> Self {
+    #[inline]
+    pub(crate) fn described_by(self, bytes: &'a [u8], type_name: &'static str) -> Self {
         Self { value: ArgumentValue::Bytes(bytes), type_name, ..self }
+    }
+
+    /// Its use of memory, for an operation that is ordered as a launch is.
+    #[cfg(target_os = "linux")]
+    pub(crate) fn access(&self) -> Option<(Access<'a>, Use)> {
+        self.memory.zip(self.operand.map(|operand| operand.1))
     }
 
     /// The size of the kernel's parameter, if there is one for this argument.

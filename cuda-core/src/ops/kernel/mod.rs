@@ -11,6 +11,7 @@ mod stored;
 mod tensor_map;
 
 pub use argument::{ArgumentList, Indirect, KernelArgument, KernelArguments};
+pub(crate) use argument::{PassToKernel, Passed};
 pub use function::Kernel;
 pub use grid::Grid;
 #[cfg(feature = "link-objects")]

@@ -17,7 +17,7 @@ pub use threads::CopyThreads;
 use crate::base::{Error, Result};
 
 #[inline]
-fn check_lengths(source: usize, target: usize) -> Result<()> {
+pub(super) fn check_lengths(source: usize, target: usize) -> Result<()> {
     if source == target {
         return Ok(());
     }

@@ -99,7 +99,8 @@ pub(super) fn get(
         A::CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH => has(Capability::Clusters),
         A::CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED
         | A::CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED => has(Capability::HostRegister),
-        A::CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED => has(Capability::Vmm),
+        A::CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED
+        | A::CU_DEVICE_ATTRIBUTE_DEFERRED_MAPPING_CUDA_ARRAY_SUPPORTED => has(Capability::Vmm),
         A::CU_DEVICE_ATTRIBUTE_HOST_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED
         | A::CU_DEVICE_ATTRIBUTE_HOST_NUMA_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED => {
             has(Capability::Vmm) & has(Capability::HostVmm)
@@ -118,7 +119,7 @@ pub(super) fn get(
         | A::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED => {
             has(Capability::GpuDirectRdma)
         }
-        // The rest are zero on an H100, or describe what is not simulated, such as textures.
+        // The rest are zero on an H100, or are not simulated, such as the limits of textures.
         _ => 0,
     };
     out.put(value as i32)

@@ -158,6 +158,8 @@ pub(super) fn kind(c: &mut Call<'_>, node: usize, out: Ptr<Type>) -> Res {
         Work::Conditional(_) => Type::CU_GRAPH_NODE_TYPE_CONDITIONAL,
         Work::RecordEvent(_) => Type::CU_GRAPH_NODE_TYPE_EVENT_RECORD,
         Work::Wait { .. } | Work::Store { .. } => Type::CU_GRAPH_NODE_TYPE_BATCH_MEM_OP,
+        Work::Semaphore(it) if it.is_signal => Type::CU_GRAPH_NODE_TYPE_EXT_SEMAS_SIGNAL,
+        Work::Semaphore(_) => Type::CU_GRAPH_NODE_TYPE_EXT_SEMAS_WAIT,
         Work::Allocate(_) => Type::CU_GRAPH_NODE_TYPE_MEM_ALLOC,
         Work::Free(_) => Type::CU_GRAPH_NODE_TYPE_MEM_FREE,
         _ => Type::CU_GRAPH_NODE_TYPE_EMPTY,

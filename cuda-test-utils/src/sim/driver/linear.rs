@@ -76,6 +76,7 @@ impl Call<'_> {
                 self.space.reserved -= region.len;
                 self.space.give_window(region.start, region.len);
             }
+            Origin::External => self.space.give_window(region.start, region.len),
             Origin::Registered => self.space.refund(Place::Host, region.len),
             Origin::PoolImport(pool) => {
                 self.pools.entry(pool).and_modify(|pool| pool.allocations -= 1);
@@ -142,7 +143,7 @@ pub(super) fn free(c: &mut Call<'_>, address: u64) -> Res {
     }
     let region = c.allocation(address)?;
     match region.origin {
-        Origin::Linear | Origin::Managed => c.drain_and_free(&region),
+        Origin::Linear | Origin::Managed | Origin::External => c.drain_and_free(&region),
         Origin::Pool(_) | Origin::PoolImport(_) | Origin::Graph => {
             // The driver takes the caller's word that the work on it has finished.
             let context = c.current()?;

@@ -14,6 +14,7 @@ pub(crate) mod graph_memory;
 pub(crate) mod graph_node;
 mod graph_params;
 pub(crate) mod graph_query;
+pub(crate) mod graphics;
 pub(crate) mod green;
 mod launch;
 mod linear;

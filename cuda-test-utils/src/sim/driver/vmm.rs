@@ -14,6 +14,7 @@ pub(crate) struct Physical {
     pub(super) block: Arc<Block>,
     handle_types: CUmemAllocationHandleType,
     is_for_rdma: bool,
+    pub(super) is_tile_pool: bool,
     /// It stands behind the uncommitted elements of a virtual buffer.
     pub(crate) is_placeholder: bool,
     /// Imported memory is on its exporter's books.
@@ -31,6 +32,7 @@ impl Physical {
             block,
             handle_types: CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
             is_for_rdma: false,
+            is_tile_pool: false,
             is_placeholder: false,
             is_charged: false,
             mappings: BTreeMap::new(),
@@ -153,7 +155,8 @@ pub(super) fn create(
         (false, true) => Block::private(len),
         (false, false) => Block::aliasable(len),
     };
-    let imported = Physical::imported(block, len, place);
+    let is_tile_pool = u32::from(prop.allocFlags.usage) & CU_MEM_CREATE_USAGE_TILE_POOL != 0;
+    let imported = Physical { is_tile_pool, ..Physical::imported(block, len, place) };
     let handle = c.new_handle() as u64;
     c.physicals
         .insert(handle, Physical { handle_types, is_for_rdma, is_charged: true, ..imported });

@@ -68,13 +68,17 @@ impl Grants {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Origin {
     Linear,
-    Pinned { flags: u32 },
+    Pinned {
+        flags: u32,
+    },
     Registered,
     Managed,
     Global,
     Pool(usize),
     PoolImport(usize),
     IpcImport,
+    /// A mapping of another API's memory.
+    External,
     Mapping(u64),
     Graph,
 }

@@ -92,6 +92,7 @@ impl State {
             Work::Wait { word, value, until } => {
                 is_alive && !self.is_satisfied(word, *value, *until)
             }
+            Work::Semaphore(work) => is_alive && self.is_held_by(work),
             _ => false,
         };
         if is_held {

@@ -22,6 +22,7 @@ use crate::sim::driver::function::Function;
 use crate::sim::driver::graph::{Exec, Graph};
 use crate::sim::driver::graph_memory::GraphMemory;
 use crate::sim::driver::graph_query::InnerGraph;
+use crate::sim::driver::graphics::Graphics;
 use crate::sim::driver::green::Green;
 use crate::sim::driver::log::LogListener;
 use crate::sim::driver::managed::Hint;
@@ -97,6 +98,8 @@ pub(crate) struct State {
     pub(crate) conditions: BTreeMap<u64, Condition>,
     pub(crate) graph_memory: BTreeMap<usize, GraphMemory>,
 
+    pub(crate) graphics: Graphics,
+
     pub(crate) findings: Vec<Finding>,
     /// What the program left in contexts that it destroyed.
     pub(crate) abandoned: Vec<Leak>,
@@ -155,6 +158,7 @@ impl State {
             leaks.extend(handles.into_iter().map(|handle| Leak::new(kind, handle as u64, 0)));
         }
         leaks.extend(self.memory.regions.values().filter_map(|region| region.as_leak()));
+        leaks.extend(self.graphics.inventory());
         let reservations = self.reservations.iter();
         leaks.extend(
             reservations.map(|(&start, &len)| Leak::new(LeakKind::Reservation, start, len)),
@@ -202,7 +206,9 @@ impl Region {
             Origin::Registered => LeakKind::RegisteredMemory,
             Origin::Managed => LeakKind::ManagedMemory,
             Origin::Pool(_) => LeakKind::PoolAllocation,
-            Origin::PoolImport(_) | Origin::IpcImport => LeakKind::ImportedMemory,
+            Origin::PoolImport(_) | Origin::IpcImport | Origin::External => {
+                LeakKind::ImportedMemory
+            }
             Origin::Mapping(_) => LeakKind::Mapping,
             Origin::Global => return None,
         };

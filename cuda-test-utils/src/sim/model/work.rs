@@ -15,6 +15,7 @@ use super::memory::{Birth, Region};
 use super::schedule::Op;
 use super::state::State;
 use crate::sim::code::{ILLEGAL_ADDRESS, Res};
+use crate::sim::driver::graphics::external::SemaphoreUse;
 use crate::sim::launch::KernelCall;
 use crate::sim::stand_in::ForeignCall;
 
@@ -50,6 +51,7 @@ pub(crate) enum Work {
         word: Word,
         value: u64,
     },
+    Semaphore(SemaphoreUse),
     Allocate(Arc<Region>),
     Free(Arc<Region>),
 }
@@ -199,6 +201,7 @@ impl State {
                 self.schedule.observe(&op.point);
                 self.word(word)?.exchange(Some(*value))?;
             }
+            Work::Semaphore(work) => self.use_semaphore(work, &op.point)?,
             Work::Allocate(region) => {
                 self.memory.admit(region.clone(), Birth::Stream(op.point.stamp));
             }

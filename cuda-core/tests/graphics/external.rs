@@ -1,0 +1,242 @@
+use std::io::Read;
+use std::os::fd::OwnedFd;
+use std::sync::{Mutex, OnceLock};
+
+use cuda_core::ErrorKind::{Capture, InvalidArgument};
+use cuda_core::interop::external::{Dedication, ExternalMemory, Semaphore, SemaphoreKind};
+use cuda_core::{Buffer, Graph, MIB, Result, Stream};
+use cuda_test_utils::kernels::Kernels;
+use cuda_test_utils::sim::{FindingKind, Machine};
+use cuda_test_utils::{Latch, Rig, require, rig};
+use rstest::rstest;
+
+use crate::support::{Outcome, assert_refused};
+use crate::vulkan::Vulkan;
+
+const BYTES: usize = 2 * MIB;
+
+/// The API that exports. A second import of each object plays its queue.
+enum Exporter {
+    Simulated(Machine),
+    Real(&'static Mutex<Vulkan>),
+}
+
+impl Exporter {
+    fn of(rig: &Rig) -> Option<Self> {
+        static VULKAN: OnceLock<Option<Mutex<Vulkan>>> = OnceLock::new();
+        if let Some(machine) = rig.machine() {
+            return Some(Self::Simulated(machine.clone()));
+        }
+        // Vulkan keeps descriptors of the same device file.
+        rig.allow_leaks();
+        let open = || Vulkan::open(rig.device().uuid().unwrap()).ok().map(Mutex::new);
+        VULKAN.get_or_init(open).as_ref().map(Self::Real)
+    }
+
+    fn memory(&self, dedication: Dedication) -> [ExternalMemory; 2] {
+        match self {
+            Self::Simulated(machine) => twice(machine.external_memory(BYTES, dedication))
+                .map(|descriptor| ExternalMemory { descriptor, bytes: BYTES, dedication }),
+            Self::Real(vulkan) => {
+                let vulkan = vulkan.lock().unwrap();
+                let shared = vulkan.allocate(BYTES, dedication).unwrap();
+                [(); 2].map(|()| vulkan.export(shared).unwrap())
+            }
+        }
+    }
+
+    fn semaphore(&self, stream: &Stream, kind: SemaphoreKind) -> Result<Semaphore> {
+        let descriptor = match self {
+            Self::Simulated(machine) => machine.external_semaphore(kind),
+            Self::Real(vulkan) => vulkan.lock().unwrap().semaphore(kind).unwrap().1,
+        };
+        // SAFETY: it is of that kind, and each test queues one signal for each wait, before it.
+        unsafe { Semaphore::import(stream.device(), descriptor, kind) }
+    }
+}
+
+fn twice(descriptor: OwnedFd) -> [OwnedFd; 2] {
+    [descriptor.try_clone().unwrap(), descriptor]
+}
+
+fn import(memory: ExternalMemory, stream: &Stream) -> Result<Buffer<u32>> {
+    // SAFETY: it is an export, or is refused.
+    unsafe { memory.import(stream) }
+}
+
+macro_rules! exporter {
+    ($rig:expr) => {{
+        let exporter = Exporter::of($rig);
+        require!(exporter.is_some(), "needs Vulkan");
+        exporter.unwrap()
+    }};
+}
+
+#[rstest]
+fn two_queues_take_turns_with_no_host_wait(
+    #[values(Dedication::Dedicated, Dedication::General)] dedication: Dedication,
+) -> Outcome {
+    const FRAMES: u64 = 100;
+    let rig = rig();
+    let exporter = exporter!(&rig);
+    let kernels = Kernels::load(&rig)?;
+    let streams = [rig.device().new_stream()?, rig.device().new_stream()?];
+    let [ours, theirs] = exporter.memory(dedication);
+    let mut frames = [import(ours, &streams[0])?, import(theirs, &streams[1])?];
+    assert_eq!(frames[0].len(), BYTES / 4);
+    let turn = exporter.semaphore(&streams[0], SemaphoreKind::Timeline)?;
+    streams[0].fill(&mut frames[0], 0)?;
+    rig.calls().clear();
+    for value in 0..2 * FRAMES {
+        let stream = &streams[value as usize % 2];
+        let frame = &mut frames[value as usize % 2];
+        stream.wait_semaphore(&turn, value, (&mut *frame,))?;
+        kernels.add_constant(stream, frame.slice_mut(..8)?, 1)?;
+        stream.signal_semaphore(&turn, value + 1, (frame,))?;
+    }
+    assert!(!rig.calls().names().iter().any(|name| name.ends_with("Synchronize")));
+    assert_eq!(streams[1].download(frames[1].slice(..8)?)?, [2 * FRAMES as u32; 8]);
+    Ok(())
+}
+
+#[test]
+fn memory_that_is_handed_over_is_ordered_on_every_stream() -> Outcome {
+    let rig = rig();
+    let exporter = exporter!(&rig);
+    let [writer, signaller, waiter, reader] = [(); 4].map(|()| rig.device().new_stream().unwrap());
+    let [ours, theirs] = exporter.memory(Dedication::General);
+    let mut ours = import(ours, &reader)?;
+    let mut theirs = import(theirs, &signaller)?;
+    let turn = exporter.semaphore(&waiter, SemaphoreKind::Binary)?;
+    let latch = Latch::hold(&writer);
+    writer.fill(&mut theirs, 7)?;
+    signaller.signal_semaphore(&turn, None, (&mut theirs,))?;
+    waiter.wait_semaphore(&turn, None, (&mut ours,))?;
+    drop(turn);
+    assert_eq!(rig.calls().count_of("cuDestroyExternalSemaphore"), 0);
+    let last = ours.slice(BYTES / 4 - 1..)?;
+    assert_eq!(latch.assert_blocks(|| reader.download(last))?, [7]);
+    rig.device().synchronize()?;
+    assert_eq!(rig.calls().count_of("cuDestroyExternalSemaphore"), 1);
+    Ok(())
+}
+
+#[test]
+fn a_graph_waits_and_signals_and_keeps_its_semaphores() -> Outcome {
+    let rig = rig();
+    let exporter = exporter!(&rig);
+    let kernels = Kernels::load(&rig)?;
+    let [stream, other] = [(); 2].map(|()| rig.device().new_stream().unwrap());
+    let [ours, theirs] = exporter.memory(Dedication::General);
+    let mut ours = import(ours, &stream)?;
+    let mut theirs = import(theirs, &other)?;
+    let ready = exporter.semaphore(&stream, SemaphoreKind::Binary)?;
+    let done = exporter.semaphore(&stream, SemaphoreKind::Binary)?;
+    let mut graph = Graph::capture(stream.device(), |inside| {
+        inside.wait_semaphore(&ready, None, (&mut ours,))?;
+        kernels.add_constant(inside, ours.slice_mut(..1)?, 1)?;
+        inside.signal_semaphore(&done, None, (&mut ours,))
+    })?;
+    drop(ours);
+    for value in [10, 20, 30] {
+        other.fill(theirs.slice_mut(..1)?, value)?;
+        other.signal_semaphore(&ready, None, (&mut theirs,))?;
+        graph.replay(&stream)?;
+        other.wait_semaphore(&done, None, (&mut theirs,))?;
+        assert_eq!(other.download(theirs.slice(..1)?)?, [value + 1]);
+    }
+    drop((ready, done));
+    rig.device().synchronize()?;
+    assert_eq!(rig.calls().count_of("cuDestroyExternalSemaphore"), 0);
+    Ok(())
+}
+
+#[test]
+fn a_wrong_use_of_a_semaphore_is_refused() -> Outcome {
+    let rig = rig();
+    let exporter = exporter!(&rig);
+    let stream = rig.device().new_stream()?;
+    let binary = exporter.semaphore(&stream, SemaphoreKind::Binary)?;
+    let timeline = exporter.semaphore(&stream, SemaphoreKind::Timeline)?;
+    let buffer = stream.zeros::<u32>(1)?;
+    assert_refused(stream.signal_semaphore(&binary, 1, ()), InvalidArgument, "takes `None`");
+    assert_refused(stream.wait_semaphore(&timeline, None, ()), InvalidArgument, "takes a value");
+    assert_refused(stream.wait_semaphore(&timeline, 0, (&buffer,)), InvalidArgument, "`&mut`");
+    if rig.driver().version() >= cuda_core::Version::new(12, 4) {
+        let graph = Graph::capture(stream.device(), |inside| {
+            inside.when(&buffer, |body| body.wait_semaphore(&timeline, 0, ()))
+        });
+        assert_refused(graph, Capture, "semaphore");
+    }
+    Ok(())
+}
+
+#[test]
+fn memory_that_is_smaller_than_it_claims_is_refused() -> Outcome {
+    let rig = rig();
+    let exporter = exporter!(&rig);
+    let stream = rig.device().new_stream()?;
+    for (memory, bytes) in exporter.memory(Dedication::General).into_iter().zip([2 * BYTES, 0]) {
+        let outcome = import(ExternalMemory { bytes, ..memory }, &stream);
+        assert_refused(outcome, InvalidArgument, &format!("not {bytes} bytes"));
+    }
+    Ok(())
+}
+
+/// The driver closes the descriptor after one of these failures, and not after the other.
+#[test]
+fn a_descriptor_that_is_refused_is_closed_once() -> Outcome {
+    let stream = cuda_test_utils::stream();
+    let (mut reader, writer) = std::io::pipe()?;
+    let [descriptor, other] = twice(writer.into());
+    let memory = ExternalMemory { descriptor, bytes: BYTES, dedication: Dedication::General };
+    assert_refused(import(memory, &stream), InvalidArgument, "this device's memory");
+    // SAFETY: it is refused.
+    let semaphore = unsafe { Semaphore::import(stream.device(), other, SemaphoreKind::Binary) };
+    assert_refused(semaphore, InvalidArgument, "not a Binary semaphore");
+    // This ends only when no descriptor can write. A debug build aborts on a second close.
+    assert_eq!(reader.read(&mut [0])?, 0);
+    Ok(())
+}
+
+#[test]
+fn shared_memory_is_in_the_report_and_its_drop_waits() -> Outcome {
+    let rig = rig();
+    let exporter = exporter!(&rig);
+    let stream = rig.device().new_stream()?;
+    let [memory, _] = exporter.memory(Dedication::Dedicated);
+    let mut theirs = import(memory, &stream)?;
+    let (mut ours, export) = ExternalMemory::allocate::<u32>(&stream, 3)?;
+    assert_eq!((ours.len(), export.bytes), (3, BYTES));
+    let holders = rig.device().memory_report()?.holders;
+    assert_eq!(
+        holders.iter().filter(|it| it.name.contains("another API") && it.bytes() == BYTES).count(),
+        2
+    );
+    let latch = Latch::hold(&stream);
+    stream.fill(&mut theirs, 5)?;
+    stream.copy(theirs.slice(..3)?, &mut ours)?;
+    latch.assert_blocks(|| theirs.close())?;
+    assert_eq!(stream.download(&ours)?, [5; 3]);
+    Ok(())
+}
+
+#[test]
+fn the_simulator_finds_a_missing_semaphore_and_a_wrong_dedication() -> Outcome {
+    let machine = Machine::new();
+    let rig = Rig::simulated(machine.clone());
+    let streams = [rig.device().new_stream()?, rig.device().new_stream()?];
+    let memories = Exporter::Simulated(machine.clone()).memory(Dedication::Dedicated);
+    let mut frames = Vec::new();
+    for (memory, dedication) in
+        memories.into_iter().zip([Dedication::Dedicated, Dedication::General])
+    {
+        frames.push(import(ExternalMemory { dedication, ..memory }, &streams[frames.len()])?);
+    }
+    for (stream, frame) in streams.iter().zip(&mut frames) {
+        stream.fill(frame, 1)?;
+    }
+    let kinds = Vec::from_iter(machine.take_findings().iter().map(|finding| finding.kind));
+    assert_eq!(kinds, [FindingKind::IllegalAccess, FindingKind::Race]);
+    Ok(())
+}

@@ -1,0 +1,97 @@
+use cuda_core::ErrorKind::{Asleep, Discarded};
+use cuda_core::{Array, Graph, HostBackup, MIB, Sampler, Sleep, SleepContents};
+use cuda_test_utils::stream;
+use rstest::rstest;
+
+use crate::support::{Geometry, Outcome, Probes, assert_refused, ramp, ramp_array};
+
+#[rstest]
+fn a_graph_samples_an_array_again_after_its_sleep(#[values(8, 1000)] side: usize) -> Outcome {
+    let stream = stream();
+    let device = stream.device();
+    let probes = Probes::load(stream.rig())?;
+    let mut array = ramp_array(&stream, &[side, side])?;
+    let mut color = stream.alloc(4)?;
+    let mut packed = stream.alloc(side * side)?;
+    let mut graph = Graph::capture(device, |inside| {
+        let texture = array.texture(Sampler::nearest())?;
+        inside.copy_from_array(&array, &mut packed)?;
+        probes.queue_sample(inside, texture, Geometry::Plane, [3.5, 2.5, 0.0, 0.0], &mut color)
+    })?;
+    graph.replay(&stream)?;
+    array.sleep(SleepContents::Save)?;
+    let is_listed = device.memory_report()?.holders.iter().any(|it| it.name == "an array");
+    assert_eq!(is_listed, array.memory_size() < MIB);
+    assert_refused(graph.replay(&stream), Asleep, "array is asleep");
+    assert_refused(stream.download_array(&array), Asleep, "array is asleep");
+    stream.fill(&mut color, 0.0)?;
+    stream.fill(&mut packed, 0.0)?;
+    // It may take the pages that the array had.
+    let _other = ramp_array(&stream, &[999, 999])?;
+    array.wake()?;
+    graph.replay(&stream)?;
+    assert_eq!(stream.download(&color)?[0], (2 * side + 3) as f32);
+    assert!(stream.download(&packed)? == ramp(side * side));
+    Ok(())
+}
+
+#[test]
+fn a_sleep_gives_the_device_its_memory() -> Outcome {
+    let rig = cuda_test_utils::Rig::simulated(cuda_test_utils::sim::Machine::new());
+    let used = || rig.machine().unwrap().usage().device_memory;
+    let mut array = Array::<f32>::builder(&rig.device().new_stream()?, &[1000, 1000]).build()?;
+    let before = used();
+    array.sleep(SleepContents::Discard)?;
+    assert_eq!(before - used(), 4 * MIB);
+    Ok(())
+}
+
+/// The backup's memory comes in pieces of at most 64 MiB, so one ends within a row.
+#[test]
+fn a_backup_holds_every_level_of_a_volume() -> Outcome {
+    let stream = stream();
+    let backup = HostBackup::new(stream.device(), 128 * MIB);
+    let mut array = Array::<u32>::builder(&stream, &[65, 509, 511]).levels(2).build()?;
+    let kernels = cuda_test_utils::kernels::Kernels::load(stream.rig())?;
+    let len = |array: &Array<u32>, level| array.level(level).unwrap().shape().iter().product();
+    let mut contents = Vec::new();
+    for level in 0..2 {
+        let period = stream.upload(&Vec::from_iter(0..1009))?;
+        let mut texels = stream.alloc::<u32>(len(&array, level))?;
+        stream.copy(&period, texels.slice_mut(..1009)?)?;
+        let mut filled = 1009;
+        while filled < texels.len() {
+            let more = filled.min(texels.len() - filled);
+            let (front, back) = texels.view_mut().split_at(filled)?;
+            stream.copy(front.view().slice(..more)?, back.slice(..more)?)?;
+            filled += more;
+        }
+        kernels.add_constant(&stream, texels.slice_mut(..1)?, level as u32 + 1)?;
+        stream.copy_to_array(&texels, array.level_mut(level)?)?;
+        contents.push(stream.download(&texels)?);
+    }
+    array.sleep_to(&backup)?;
+    assert!(backup.usage()?.live > 64 * MIB);
+    array.wake()?;
+    assert_eq!(backup.usage()?.live, 0);
+    for (level, expected) in contents.iter().enumerate() {
+        assert!(&stream.download_array(array.level(level)?)? == expected);
+    }
+    Ok(())
+}
+
+#[rstest]
+fn a_discarded_level_is_refused_until_it_is_written(#[values(8, 600)] side: usize) -> Outcome {
+    let stream = stream();
+    let probes = Probes::load(stream.rig())?;
+    let mut array = Array::<u32>::builder(&stream, &[side, side]).levels(4).writable().build()?;
+    probes.paint(&stream, array.level_mut(3)?, 0)?;
+    array.sleep(SleepContents::Discard)?;
+    array.wake()?;
+    assert_refused(stream.download_array(array.level(3)?), Discarded, "lost");
+    probes.paint(&stream, array.level_mut(3)?, 7)?;
+    assert_eq!(stream.download_array(array.level(3)?)?[0], 7);
+    let whole = array.texture(Sampler::nearest().normalized())?;
+    assert_refused(probes.sample(&stream, whole, Geometry::Plane, [0.0; 4]), Discarded, "lost");
+    Ok(())
+}

@@ -106,9 +106,13 @@ impl LockedProcess {
 
     /// Copies the process's device memory to the host, and releases all that it has on its GPUs.
     ///
-    /// The driver refuses a process that has managed memory, or shares memory with another.
+    /// The driver refuses a process that has managed memory, or shares memory with another. One that has
+    /// an array from [`Array::create_unmapped`](crate::Array::create_unmapped) is refused here.
     pub fn checkpoint(mut self) -> Result<CheckpointedProcess, Rejected<Self>> {
         let Target { driver, id } = &self.target;
+        if let Err(error) = crate::checkpoint_guard::check(*id) {
+            return Err(Rejected { error, value: self });
+        }
         // SAFETY: zeroed options are the defaults.
         match unsafe { call!(driver, cuCheckpointProcessCheckpoint(*id, &mut Default::default())) }
         {

@@ -9,6 +9,8 @@ mod attribute;
 mod callback;
 #[cfg(target_os = "linux")]
 mod checkpoint;
+#[cfg(target_os = "linux")]
+mod checkpoint_guard;
 mod closing;
 mod context;
 mod context_mark;

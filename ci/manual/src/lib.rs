@@ -13,7 +13,6 @@ pages! {
     test_utils_readme: "cuda-test-utils/README.md",
     arena: "docs/arena.md",
     buffers: "docs/buffers.md",
-    checkpoint: "docs/checkpoint.md",
     compiling: "docs/compiling.md",
     graphics: "docs/graphics.md",
     graphs: "docs/graphs.md",

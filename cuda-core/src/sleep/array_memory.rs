@@ -55,7 +55,7 @@ impl Level {
 pub(crate) struct ArrayMemory {
     pub(crate) raw: Array,
     pub(crate) levels: Vec<Level>,
-    /// `None` if the memory is the driver's, which keeps it through a sleep.
+    /// `None` if the memory is the driver's.
     pages: Option<Mutex<Pages>>,
     pub(crate) bytes: usize,
     account: Arc<Account>,
@@ -102,6 +102,10 @@ impl ArrayMemory {
     ) -> Result<Self> {
         let pages = Some(Mutex::new(Rank::Owner, Pages::default()));
         Ok(Self { pages, bytes, ..Self::resident(gpu, raw, layout, 0)? })
+    }
+
+    pub(crate) fn can_sleep(&self) -> bool {
+        self.pages.is_some()
     }
 
     /// One thread at a time calls this. It holds no lock during `change`, which waits.

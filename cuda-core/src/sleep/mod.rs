@@ -22,7 +22,7 @@ use crate::base::Result;
 /// [`PagePool`], a [`GraphPool`] or `safetensors::Weights`. Each has the same calls of its own, which
 /// say more.
 ///
-/// An [`Array`](crate::Array) sleeps too, through this trait alone.
+/// A [sleepable](crate::ArrayBuilder::sleepable) array sleeps too, through this trait alone.
 ///
 /// Only arrays, virtual buffers and weights need the mutable borrow. For the others, a clone will do.
 ///

@@ -10,14 +10,15 @@ use crate::opengl::{register_buffer, register_image};
 use crate::support::{Geometry, Probes, ramp, ramp_array};
 
 #[rstest]
-fn an_array_with_a_surface_and_a_texture(#[values(8, 512)] side: usize) {
+fn an_array_with_a_surface_and_a_texture(#[values(false, true)] is_sleepable: bool) {
     let calls = fail_each_call(|sweep| {
         let stream = sweep.rig().device().new_stream().unwrap();
         let probes = Probes::load(sweep.rig()).unwrap();
         let budget = Budget::new(stream.device().clone(), 8 * MIB);
         let mut color = stream.alloc(4).unwrap();
         let array = sweep.attempt(|| -> Result<_> {
-            let builder = Array::builder(&stream, &[side, side]).levels(4).writable();
+            let builder = Array::builder(&stream, &[16, 16]).levels(4).writable();
+            let builder = if is_sleepable { builder.sleepable() } else { builder };
             let mut array = builder.budget(&budget).build()?;
             probes.paint(&stream, array.level_mut(3)?, 5)?;
             let texture = array.level(3)?.texture(Sampler::nearest())?;
@@ -38,7 +39,7 @@ fn an_arrays_sleep_and_wake() {
     let expected = ramp(512 * 512);
     let calls = fail_each_call(|sweep| {
         let stream = sweep.rig().device().new_stream().unwrap();
-        let mut array = Array::builder(&stream, &[512, 512]).build().unwrap();
+        let mut array = Array::builder(&stream, &[512, 512]).sleepable().build().unwrap();
         stream.upload_array(&expected, &mut array).unwrap();
         _ = sweep.attempt(|| array.sleep(SleepContents::Save).and_then(|()| array.wake()));
         array.wake().unwrap();

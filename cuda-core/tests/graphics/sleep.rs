@@ -1,4 +1,4 @@
-use cuda_core::ErrorKind::{Asleep, Discarded};
+use cuda_core::ErrorKind::{Asleep, Discarded, NotSupported};
 use cuda_core::{Array, Graph, HostBackup, MIB, Sampler, Sleep, SleepContents};
 use cuda_test_utils::stream;
 use rstest::rstest;
@@ -10,7 +10,8 @@ fn a_graph_samples_an_array_again_after_its_sleep(#[values(8, 1000)] side: usize
     let stream = stream();
     let device = stream.device();
     let probes = Probes::load(stream.rig())?;
-    let mut array = ramp_array(&stream, &[side, side])?;
+    let mut array = Array::builder(&stream, &[side, side]).sleepable().build()?;
+    stream.upload_array(&ramp(side * side), &mut array)?;
     let mut color = stream.alloc(4)?;
     let mut packed = stream.alloc(side * side)?;
     let mut graph = Graph::capture(device, |inside| {
@@ -20,8 +21,7 @@ fn a_graph_samples_an_array_again_after_its_sleep(#[values(8, 1000)] side: usize
     })?;
     graph.replay(&stream)?;
     array.sleep(SleepContents::Save)?;
-    let is_listed = device.memory_report()?.holders.iter().any(|it| it.name == "an array");
-    assert_eq!(is_listed, array.memory_size() < MIB);
+    assert!(device.memory_report()?.holders.iter().all(|it| it.name != "an array"));
     assert_refused(graph.replay(&stream), Asleep, "array is asleep");
     assert_refused(stream.download_array(&array), Asleep, "array is asleep");
     stream.fill(&mut color, 0.0)?;
@@ -36,10 +36,20 @@ fn a_graph_samples_an_array_again_after_its_sleep(#[values(8, 1000)] side: usize
 }
 
 #[test]
+fn an_array_that_cannot_give_its_memory_back_says_so() -> Outcome {
+    let stream = stream();
+    let mut array = ramp_array(&stream, &[2])?;
+    assert_refused(array.sleep(SleepContents::Discard), NotSupported, "sleepable");
+    assert_eq!(stream.download_array(&array)?, [0.0, 1.0]);
+    Ok(())
+}
+
+#[test]
 fn a_sleep_gives_the_device_its_memory() -> Outcome {
     let rig = cuda_test_utils::Rig::simulated(cuda_test_utils::sim::Machine::new());
     let used = || rig.machine().unwrap().usage().device_memory;
-    let mut array = Array::<f32>::builder(&rig.device().new_stream()?, &[1000, 1000]).build()?;
+    let mut array =
+        Array::<f32>::builder(&rig.device().new_stream()?, &[1000, 1000]).sleepable().build()?;
     let before = used();
     array.sleep(SleepContents::Discard)?;
     assert_eq!(before - used(), 4 * MIB);
@@ -51,7 +61,8 @@ fn a_sleep_gives_the_device_its_memory() -> Outcome {
 fn a_backup_holds_every_level_of_a_volume() -> Outcome {
     let stream = stream();
     let backup = HostBackup::new(stream.device(), 128 * MIB);
-    let mut array = Array::<u32>::builder(&stream, &[65, 509, 511]).levels(2).build()?;
+    let mut array =
+        Array::<u32>::builder(&stream, &[65, 509, 511]).levels(2).sleepable().build()?;
     let kernels = cuda_test_utils::kernels::Kernels::load(stream.rig())?;
     let len = |array: &Array<u32>, level| array.level(level).unwrap().shape().iter().product();
     let mut contents = Vec::new();
@@ -84,7 +95,8 @@ fn a_backup_holds_every_level_of_a_volume() -> Outcome {
 fn a_discarded_level_is_refused_until_it_is_written(#[values(8, 600)] side: usize) -> Outcome {
     let stream = stream();
     let probes = Probes::load(stream.rig())?;
-    let mut array = Array::<u32>::builder(&stream, &[side, side]).levels(4).writable().build()?;
+    let mut array =
+        Array::<u32>::builder(&stream, &[side, side]).levels(4).writable().sleepable().build()?;
     probes.paint(&stream, array.level_mut(3)?, 0)?;
     array.sleep(SleepContents::Discard)?;
     array.wake()?;

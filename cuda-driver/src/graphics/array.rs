@@ -9,6 +9,8 @@ use cuda_sys::{
 };
 
 use super::{ArrayLayout, TextureSource};
+#[cfg(target_os = "linux")]
+use crate::checkpoint_guard::NoCheckpoint;
 use crate::handle::{Destroy, Handle};
 use crate::{Context, DevicePtr, Error, PhysicalMemory, Result, Stream};
 
@@ -29,6 +31,8 @@ use crate::{Context, DevicePtr, Error, PhysicalMemory, Result, Stream};
 #[derive(Debug)]
 pub struct Array {
     handle: Handle<RawArray>,
+    #[cfg(target_os = "linux")]
+    _no_checkpoint: Option<NoCheckpoint>,
 }
 
 static_assertions::assert_impl_all!(Array: Send, Sync);
@@ -93,12 +97,17 @@ impl Array {
         Self::with_flags(context, layout, 0)
     }
 
-    /// An array that has no memory until [`Stream::map_array`] gives it some.
+    /// An array that has no memory until [`Stream::map_array`] gives it some. While it exists, the
+    /// process cannot be checkpointed.
     pub fn create_unmapped(context: &Context, layout: ArrayLayout) -> Result<Self> {
         Self::with_flags(context, layout, CUDA_ARRAY3D_DEFERRED_MAPPING)
     }
 
     fn with_flags(context: &Context, layout: ArrayLayout, flags: u32) -> Result<Self> {
+        context.driver().check_process()?;
+        #[cfg(target_os = "linux")]
+        let _no_checkpoint =
+            (flags == CUDA_ARRAY3D_DEFERRED_MAPPING).then(NoCheckpoint::new).transpose()?;
         let mut descriptor = layout.as_raw();
         descriptor.Flags |= flags;
         // SAFETY: the pointers are valid, and the array is ours alone.
@@ -112,7 +121,11 @@ impl Array {
                 call_in!(context, cuMipmappedArrayCreate(&mut raw, &descriptor, layout.levels))?;
                 RawArray::Mipmapped(raw)
             };
-            Ok(Self { handle: Handle::owned(context, raw) })
+            Ok(Self {
+                handle: Handle::owned(context, raw),
+                #[cfg(target_os = "linux")]
+                _no_checkpoint,
+            })
         }
     }
 

@@ -154,8 +154,8 @@ impl TextureSource {
 }
 
 fn describe_level(level: ArrayLevel) -> CUDA_RESOURCE_DESC {
-    let mut raw = CUDA_RESOURCE_DESC::default();
-    raw.resType = CUresourcetype::CU_RESOURCE_TYPE_ARRAY;
+    let kind = CUresourcetype::CU_RESOURCE_TYPE_ARRAY;
+    let mut raw = CUDA_RESOURCE_DESC { resType: kind, ..Default::default() };
     raw.res.array.hArray = level.as_raw();
     raw
 }

@@ -24,8 +24,7 @@ const ASLEEP: Blocked = Blocked(ErrorKind::Asleep, "the array is asleep; wake it
 /// An image of one to three dimensions, perhaps with layers and mipmaps, in the layout that the
 /// texture units read best. Kernels reach it through a [`Texture`] or a [`Surface`](crate::Surface).
 ///
-/// It is ordered as one buffer is, is held by graphs, and can [`Sleep`]. Dropping it waits for the
-/// device.
+/// It is ordered as one buffer is, and is held by graphs. Dropping it waits for the device.
 ///
 /// ```
 /// use cuda_core::{Array, Sampler};
@@ -80,7 +79,8 @@ impl<T: Texel> Array<T> {
         self.parts.memory.levels.len()
     }
 
-    /// The device memory that it takes when awake, which is what a budget is charged.
+    /// The device memory that it takes when awake, which is what a budget is charged. Unless it is
+    /// sleepable, the driver does not say, and this is an estimate.
     pub fn memory_size(&self) -> usize {
         self.parts.memory.bytes
     }
@@ -140,6 +140,14 @@ impl<T: Texel> Array<T> {
         Ok((level, start / size_of::<T>()..(start + level.bytes()) / size_of::<T>()))
     }
 
+    fn sleep_keeping(&mut self, keep: Keep<'_>) -> Result<()> {
+        if !self.parts.memory.can_sleep() {
+            let problem = "the array's memory is the driver's; build it with `sleepable`";
+            return Err(Error::of(ErrorKind::NotSupported, problem));
+        }
+        self.sleep.sleep(self, keep)
+    }
+
     fn resource(&self) -> &Resource {
         self.texels.allocation().resource()
     }
@@ -161,15 +169,15 @@ impl<'a, T: Texel> From<&'a mut Array<T>> for ArrayViewMut<'a, T> {
     }
 }
 
-/// Its textures, its surfaces and the graphs that hold it work again after the wake. One of under
-/// 1 MiB shares a page with others, and so keeps its memory meanwhile.
+/// Its textures, its surfaces and the graphs that hold it work again after the wake. A sleep fails
+/// with [`ErrorKind::NotSupported`] unless it was built [`sleepable`](crate::ArrayBuilder::sleepable).
 impl<T: Texel> Sleep for Array<T> {
     fn sleep(&mut self, contents: SleepContents) -> Result<()> {
-        self.sleep.sleep(self, contents.into())
+        self.sleep_keeping(contents.into())
     }
 
     fn sleep_to(&mut self, backup: &HostBackup) -> Result<()> {
-        self.sleep.sleep(self, Keep::In(backup.store()))
+        self.sleep_keeping(Keep::In(backup.store()))
     }
 
     fn wake(&mut self) -> Result<()> {

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::marker::PhantomData;
 
-use cuda_driver::{ArrayLayout, DeviceAttribute};
+use cuda_driver::ArrayLayout;
 
 use super::array::BudgetShare;
 use super::{Array, Texel};
@@ -14,8 +14,8 @@ use crate::memory::MemoryResource;
 use crate::runtime::Stream;
 use crate::sleep::{ARRAY, ArrayMemory, tile_pool};
 
-/// Memory that an array can give up comes in pages of 2 MiB. The driver packs smaller arrays together.
-const WORTH_A_PAGE: usize = MIB;
+/// The driver packs arrays of up to half a page together, and gives others whole pages.
+const PAGE: usize = 2 * MIB;
 /// The bytes and rows of the smallest tile, to which the driver pads each level.
 const TILE: [usize; 2] = [64, 8];
 
@@ -29,6 +29,7 @@ pub struct ArrayBuilder<'a, T> {
     layers: Option<usize>,
     levels: usize,
     is_writable: bool,
+    is_sleepable: bool,
     reserve: Option<Reserve<'a>>,
     texel: PhantomData<T>,
 }
@@ -43,6 +44,7 @@ impl<T: Texel> Array<T> {
             layers: None,
             levels: 1,
             is_writable: false,
+            is_sleepable: false,
             reserve: None,
             texel: PhantomData,
         }
@@ -63,6 +65,12 @@ impl<'a, T: Texel> ArrayBuilder<'a, T> {
     /// Lets kernels write it, through surfaces. Copies write any array.
     pub fn writable(self) -> Self {
         Self { is_writable: true, ..self }
+    }
+
+    /// Lets it [`Sleep`](crate::Sleep). It then takes whole pages of 2 MiB, and the driver cannot
+    /// checkpoint the process while it exists.
+    pub fn sleepable(self) -> Self {
+        Self { is_sleepable: true, ..self }
     }
 
     /// Counts its [memory](Array::memory_size) against `budget` until it has been freed.
@@ -88,11 +96,9 @@ impl<'a, T: Texel> ArrayBuilder<'a, T> {
             gpu.with_recovery(need, |context| create(context, layout))
                 .map_err(|it| self.explain(it))
         };
-        let estimate = padded_size(layout);
-        let has_pages = estimate >= WORTH_A_PAGE
-            && device.supports(DeviceAttribute::DeferredMappingCudaArraySupported)?;
         gpu.call(entered, |_| {
-            if !has_pages {
+            if !self.is_sleepable {
+                let estimate = padded_size(layout);
                 let share = reserve(estimate)?;
                 let raw = create(estimate, cuda_driver::Array::create)?;
                 return Array::new(
@@ -154,7 +160,8 @@ fn padded_size(layout: ArrayLayout) -> usize {
         let [width, height, depth] = layout.level(level).copy_size();
         padded(width, TILE[0]).saturating_mul(padded(height, TILE[1])).saturating_mul(depth)
     });
-    levels.fold(0, usize::saturating_add)
+    let bytes = levels.fold(0, usize::saturating_add);
+    if bytes > PAGE / 2 { padded(bytes, PAGE) } else { bytes }
 }
 
 impl<T> fmt::Debug for ArrayBuilder<'_, T> {

@@ -57,6 +57,11 @@ pub(super) fn checkpoint(c: &mut Call<'_>, id: i32, _: Ptr<CUcheckpointCheckpoin
     require(c.own_process(id)? == ProcessState::Locked, ILLEGAL_STATE)?;
     let is_shared = !c.opened.is_empty() || !c.exports.open().is_empty();
     require(c.space.managed_used == 0 && !is_shared, NOT_SUPPORTED)?;
+    if c.graphics.has_deferred_arrays() {
+        let message =
+            "with an array of deferred mapping, a checkpoint hangs or its restore crashes";
+        c.report(FindingKind::Deadlock, None, message.to_owned());
+    }
     c.process = ProcessState::Checkpointed;
     Ok(())
 }

@@ -14,7 +14,7 @@ pub(super) struct Array {
     bytes: u64,
     /// The same for life, so that a captured copy finds the memory that it has at each replay.
     start: u64,
-    is_deferred: bool,
+    pub(super) is_deferred: bool,
     /// The physical memory that a deferred array is mapped to.
     physical: Option<u64>,
 }

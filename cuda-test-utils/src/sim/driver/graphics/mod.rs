@@ -32,6 +32,10 @@ pub(crate) struct Graphics {
 }
 
 impl Graphics {
+    pub(super) fn has_deferred_arrays(&self) -> bool {
+        self.arrays.values().any(|array| array.is_deferred)
+    }
+
     pub(crate) fn inventory(&self) -> impl Iterator<Item = Leak> {
         let imports = self.imported_memory.keys().chain(self.imported_semaphores.keys());
         let imports = imports.chain(self.registered.keys()).map(|it| (LeakKind::Interop, it));

@@ -93,7 +93,10 @@ fn a_graph_that_a_callback_has_dropped_holds_nothing(rig: Rig) -> Result<()> {
     let mut graph = Graph::capture(stream.device(), |it| it.fill(&mut rows, 7))?;
     graph.replay(&stream)?;
     let (dropped, heard) = std::sync::mpsc::channel();
-    stream.add_callback(move |_| _ = dropped.send(drop(graph)))?;
+    stream.add_callback(move |_| {
+        drop(graph);
+        _ = dropped.send(());
+    })?;
     heard.recv().unwrap();
     rows.truncate(LEN)?;
     assert_eq!(stream.download(&rows)?, [7; LEN]);

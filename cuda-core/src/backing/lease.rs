@@ -186,6 +186,9 @@ impl PinnedSlabs {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        self.slabs.end_lease(self.address, std::mem::take(&mut self.work));
+        // Another thread may have held the slabs' lock at the fork.
+        if !self.slabs.gpu().driver().is_forked() {
+            self.slabs.end_lease(self.address, std::mem::take(&mut self.work));
+        }
     }
 }

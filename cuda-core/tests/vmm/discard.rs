@@ -228,3 +228,26 @@ fn a_write_that_fails_restores_nothing(stream: Fixture<Stream>) -> Result<()> {
     assert_eq!(stream.download(&buffer)?, [0x0101_0101; 8]);
     Ok(())
 }
+
+#[rstest]
+fn a_write_that_the_driver_refuses_restores_nothing(stream: Fixture<Stream>) -> Result<()> {
+    let kernels = Kernels::load(stream.rig())?;
+    let (arena, [mut words]) = sevens(&stream)?;
+    let source = stream.upload(&[1u32; 8])?;
+    discard(&arena)?;
+    let writes: [&dyn Fn(&mut Buffer<u32>) -> Result<()>; 4] = [
+        &|words| stream.fill(words, 0x0102_0304),
+        &|words| stream.copy(&source, words),
+        &|words| stream.copy_batch([(&source, words)]),
+        &|words| kernels.fill_pattern(&stream, words, 3),
+    ];
+    for write in writes {
+        for call in ["cuMemsetD32Async", "cuMemcpyAsync", "cuLaunchKernel", "cuLaunchKernelEx"] {
+            stream.rig().calls().fail_always(call, cuda_sys::CUresult::CUDA_ERROR_INVALID_VALUE);
+        }
+        assert!(write(&mut words).is_err());
+        stream.rig().calls().stop_failing();
+        lost(stream.download(&words));
+    }
+    Ok(())
+}

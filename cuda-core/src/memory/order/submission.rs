@@ -276,6 +276,7 @@ impl<'s, A: Iterator<Item = Access<'s>> + Clone> Submission<'s, A> {
     }
 
     /// For an operation that has failed part way. The lost bytes that it was to write stay lost.
+    #[cold]
     pub(crate) fn keep_losses(&self) {
         for (resource, before) in self.checked.iter().flat_map(|checked| &checked.rewritten) {
             let mut tracked = resource.lock();

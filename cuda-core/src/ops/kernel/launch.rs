@@ -96,7 +96,8 @@ impl Stream {
         }
         // SAFETY: the kernel is of this stream's context, the driver only reads the values, and the
         // buffers are ordered and outlive the work. The caller vouches for the kernel.
-        Ok(unsafe { submission.raw().launch(kernel.function(), config, pointers) }?)
+        let launched = unsafe { submission.raw().launch(kernel.function(), config, pointers) };
+        Ok(launched.inspect_err(|_| submission.keep_losses())?)
     }
 
     /// Makes room for a launch that failed for lack of it. The first submission has ended, so no

@@ -40,10 +40,16 @@ impl Stream {
         let submission = self.submit(source.access().into_iter().chain(target.access()))?;
         // SAFETY: the borrows make the ranges valid and disjoint, and both uses are declared.
         unsafe {
-            if let Some(turn) = turn {
-                return self.queue().copy_in_turns(source.start(), target.start(), bytes, turn);
+            match turn {
+                Some(turn) => {
+                    self.queue().copy_in_turns(source.start(), target.start(), bytes, turn)
+                }
+                None => submission
+                    .raw()
+                    .copy(source.start(), target.start(), bytes)
+                    .map_err(Error::from),
             }
-            Ok(submission.raw().copy(source.start(), target.start(), bytes)?)
+            .inspect_err(|_| submission.keep_losses())
         }
     }
 
@@ -143,6 +149,7 @@ impl Stream {
                 Some(turn) => self.queue().in_turns(&copies, turn, queue_all),
                 None => queue_all(&copies),
             }
+            .inspect_err(|_| submission.keep_losses())
         }
     }
 
@@ -184,7 +191,8 @@ impl Stream {
                 band.copy(
                     || raw.copy_2d(band.from, band.to, band.width, band.height),
                     |from, to| raw.copy(from, to, band.width),
-                )?;
+                )
+                .inspect_err(|_| submission.keep_losses())?;
             }
         }
         Ok(())

@@ -23,6 +23,7 @@ impl Stream {
         let submission = self.submit(target.access())?;
         // SAFETY: the range is the view's, a whole number of values long, and the write is declared.
         unsafe { fill_pattern(submission.raw(), target.start(), bytes, bytemuck::bytes_of(&value)) }
+            .inspect_err(|_| submission.keep_losses())
     }
 
     /// Like [`Stream::alloc`], filled with zeros.

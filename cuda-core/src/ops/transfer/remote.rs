@@ -51,6 +51,7 @@ impl Stream {
                 || raw.copy_2d_peer((from, rows.from), (to, rows.to), rows.width, rows.height),
                 |read, written| raw.copy_peer((from, read), (to, written), rows.width),
             )
+            .inspect_err(|_| submission.keep_losses())
         }
     }
 }

@@ -1,43 +1,57 @@
 #!/usr/bin/env bash
-# Checks the hook and the ferrule command on a GPU, in under a minute. Each check prints PASS or FAIL.
-# The logs are left in $OUT if that is set. LIMIT is the seconds that the checks may take.
+# usage: check.sh [measure]
+#
+# Checks the hook and the ferrule command on a GPU, all at once. Each check prints PASS or FAIL. The logs
+# are left in $OUT if that is set. LIMIT is the seconds that the checks may take. With `measure`, it
+# times them instead, on a GPU that nothing else may be using.
 set -uo pipefail
 archive=$(dirname "$(realpath "${BASH_SOURCE[0]}")")/programs.tar.xz
 work=$(mktemp --directory)
 trap 'rm -r "$work"' EXIT
 cd "$work" && tar --extract --xz --file "$archive" || exit
 
-export CUDA_TEST_DRIVER=gpu PYTHONUNBUFFERED=1 RUST_BACKTRACE=0
-# candle's programs need cuBLAS and its like: the toolkit's, or else those that came with PyTorch.
+export CUDA_TEST_DRIVER=gpu PYTHONUNBUFFERED=1 RUST_BACKTRACE=0 PATH=$work:$PATH
+export OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1
+# candle's programs need cuBLAS and its like: PyTorch's, or else the toolkit's.
 wheels=$(python3 -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/nvidia/cu13/lib
-libraries=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}${CUDA_HOME:-/usr/local/cuda}/lib64:$wheels
+export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$wheels:${CUDA_HOME:-/usr/local/cuda}/lib64
+limit=${LIMIT:-240}
+
+if [[ ${1:-} == measure ]]; then
+    timeout "$limit" python3 measure_run.py "${@:2}"
+    exit
+fi
 
 names=()
 start() {
     local name=$1
     shift
     names+=("$name")
-    (timeout --kill-after=2 "${LIMIT:-50}" "$@" >"$name.log" 2>&1; echo "$? after $SECONDS s" >"$name.status") &
+    (FERRULE_RUNTIME_DIR=$work/$name.programs timeout --kill-after=2 "$limit" "$@" >"$name.log" 2>&1
+    echo "$? after $SECONDS s" >"$name.status") &
 }
-start candle env LD_LIBRARY_PATH="$libraries" python3 check.py .
-start torch-native python3 check_hook.py native
-start torch-pool python3 check_hook.py pool ./libferrule_hook.so
-start torch-whole python3 check_hook.py whole ./libferrule_hook.so
-start test-hook ./test-hook --test-threads=3
-start test-preload ./test-preload --test-threads=2
+start run python3 check_run.py --limit $((limit - 15))
+start candle python3 check.py .
+start torch-without python3 check_hook.py without
+start torch-default python3 check_hook.py default
+start torch-whole python3 check_hook.py whole
+start torch-caps python3 check_cap.py
+start test-hook ./test-hook --test-threads=2
+start test-preload ./test-preload --test-threads=1
+start test-run ./test-run --test-threads=2
 start doctor ./ferrule doctor
 wait
 
 {
     for name in "${names[@]}"; do
         grep -E '^(PASS|FAIL) ' "$name.log"
-        sed -nE "s/^test (\S+) \.\.\. ok$/PASS $name: \1/p; s/^test (\S+) \.\.\. FAILED$/FAIL $name: \1/p" "$name.log"
+        sed -nE "s/^test (\S+) \.\.\. FAILED$/FAIL $name: \1/p" "$name.log"
         status=$(<"$name.status")
         [[ $status == 0\ * ]] && echo "PASS $name ended with $status" || echo "FAIL $name ended with $status"
     done
-    native=$(grep '^losses ' torch-native.log)
-    for mode in pool whole; do
-        [[ -n $native && $native == "$(grep '^losses ' "torch-$mode.log")" ]] && verdict=PASS || verdict=FAIL
+    without=$(grep '^losses ' torch-without.log)
+    for mode in default whole; do
+        [[ -n $without && $without == "$(grep '^losses ' "torch-$mode.log")" ]] && verdict=PASS || verdict=FAIL
         echo "$verdict PyTorch, $mode: training gives the same losses, bit for bit"
     done
 } >verdicts

@@ -58,11 +58,8 @@ impl Device {
     /// and closes that library.
     pub fn other_processes(&self) -> Result<Vec<GpuProcess>, ProcessListError> {
         let unknown = |error: crate::Error| ProcessListError(error.to_string());
-        // NVML numbers devices in another order, and sees those that are hidden from CUDA.
-        let uuid = self.uuid().map_err(unknown)?;
         let uses_gpu = self.has_primary_context().map_err(unknown)?;
-        let probe = self.driver().process_probe().lock().clone();
-        let mut processes = probe.map_or_else(|| ask_nvml(uuid), |probe| probe(uuid))?;
+        let mut processes = self.all_processes()?;
         let count = processes.len();
         processes.retain(|process| process.id != std::process::id());
         if uses_gpu && processes.len() == count {
@@ -76,6 +73,18 @@ impl Device {
         }
         processes.sort_by_key(|process| std::cmp::Reverse(process.bytes));
         Ok(processes)
+    }
+
+    /// This process, if it is listed under its own id. It needs what [`Device::other_processes`] does.
+    pub fn this_process(&self) -> Result<Option<GpuProcess>, ProcessListError> {
+        Ok(self.all_processes()?.into_iter().find(|process| process.id == std::process::id()))
+    }
+
+    fn all_processes(&self) -> Listed {
+        // NVML numbers devices in another order, and sees those that are hidden from CUDA.
+        let uuid = self.uuid().map_err(|error| ProcessListError(error.to_string()))?;
+        let probe = self.driver().process_probe().lock().clone();
+        probe.map_or_else(|| ask_nvml(uuid), |probe| probe(uuid))
     }
 
     fn has_primary_context(&self) -> crate::Result<bool> {

@@ -134,6 +134,11 @@ impl Block {
     }
 }
 
+/// The simulator as a shared library.
+pub(crate) fn simulated_driver() -> Result<PathBuf> {
+    Ok(Libraries::build()?.simulated_driver)
+}
+
 /// Today's libraries, as the suite builds them.
 struct Libraries {
     rustdoc_arguments: Vec<OsString>,

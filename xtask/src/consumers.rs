@@ -14,10 +14,19 @@ const NATIVE_BUILD_CRATES: [&str; 5] = ["bindgen", "cc", "clang-sys", "cmake", "
 /// Cargo for someone with no toolkit or C compiler. It keeps nothing that only a later build would use.
 pub(crate) fn users_cargo(folder: &Path, target: &Path) -> Command {
     let mut command = workspace::cargo();
+    as_user(&mut command, folder, target);
+    command
+}
+
+/// The same, for a command that runs cargo.
+pub(crate) fn as_user<'a>(
+    command: &'a mut Command,
+    folder: &Path,
+    target: &Path,
+) -> &'a mut Command {
     command.current_dir(folder).env("CARGO_TARGET_DIR", target);
     command.env_remove("CUDA_PATH").env("CC", "false").env("CXX", "false");
-    command.env("CARGO_INCREMENTAL", "0").env("CARGO_PROFILE_DEV_DEBUG", "0");
-    command
+    command.env("CARGO_INCREMENTAL", "0").env("CARGO_PROFILE_DEV_DEBUG", "0")
 }
 
 /// A copy of the workspace in `ci/consumers`, which has a program for each layer.

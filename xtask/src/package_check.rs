@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 
 use crate::consumers::Consumers;
-use crate::tool_check::{Origin, TOOLS, check_tools};
+use crate::tool_check::{Origin, TOOLS, check_tools, check_wheel};
 use crate::workspace::{self, CRATES};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -32,7 +32,8 @@ pub(crate) fn run() -> Result<()> {
     let repository = snapshot(scratch)?;
     let url = format!("file://{}", repository.display());
     Consumers::create(scratch, "git", &target, |_| format!("git = {url:?}"))?.check()?;
-    check_tools(&Origin::Git(&url), &scratch.join("git-tools"), &target)
+    check_tools(&Origin::Git(&url), &scratch.join("git-tools"), &target)?;
+    check_wheel(&scratch.join("wheel"), &target)
 }
 
 /// Packages the workspace, and returns the folder where the archives are unpacked. Cargo need not

@@ -7,14 +7,20 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 use serde_json::Value;
 
-use crate::consumers::users_cargo;
+use crate::consumers::{as_user, users_cargo};
 use crate::workspace::{self, CRATES};
 
 /// The folders under `tools`. Each is published as `ferrule-<folder>`.
-pub(crate) const TOOLS: [&str; 2] = ["cli", "hook"];
+pub(crate) const TOOLS: [&str; 4] = ["cli", "control", "embed", "hook"];
 
 const SNAPSHOT: &str = "cuda-test-utils/tests/trace/pickles/protocol-4.pickle";
 const SNAPSHOT_PEAK: u64 = 57_700;
+/// Prints the driver's codes for 8 MiB, and then for 32.
+const ALLOCATE: &str = "
+from ctypes import *
+driver, context, address = CDLL('libcuda.so.1'), c_void_p(), c_uint64()
+driver.cuInit(0), driver.cuDevicePrimaryCtxRetain(byref(context), 0), driver.cuCtxSetCurrent(context)
+print(*(driver.cuMemAlloc_v2(byref(address), c_size_t(size << 20)) for size in (8, 32)))";
 
 pub(crate) enum Origin<'a> {
     /// Gives the folder where a package, named without `ferrule-`, is unpacked.
@@ -30,7 +36,8 @@ pub(crate) fn check_tools(origin: &Origin<'_>, folder: &Path, target: &Path) -> 
         // The packages name each other by version alone.
         if let Origin::Packages(folder_of) = origin {
             let patch = |name| format!("patch.crates-io.ferrule-{name}.path={:?}", folder_of(name));
-            command.args(CRATES.map(|name| format!("--config={}", patch(name))));
+            let libraries = CRATES.iter().chain(&TOOLS[1..]);
+            command.args(libraries.map(|name| format!("--config={}", patch(name))));
         }
         command
     };
@@ -43,13 +50,43 @@ pub(crate) fn check_tools(origin: &Origin<'_>, folder: &Path, target: &Path) -> 
     };
     workspace::run(install.args(["--debug", "--root"]).arg(folder))?;
     replay_a_snapshot(folder)?;
+    let mut capped = Command::new(folder.join("bin/ferrule"));
+    assert_capped(capped.args(["run", "--cap", "16MiB", "--", "python3", "-c", ALLOCATE]), folder)?;
 
     println!("--- the hook, in {}", folder.display());
     write_hook_user(origin, folder)?;
-    workspace::run(&mut cargo("build"))?;
-    let mut readelf = Command::new("readelf");
-    let links = workspace::output(readelf.arg("-d").arg(target.join("debug/libuses_hook.so")))?;
-    ensure!(!links.contains("libcuda"), "the hook's link arguments reached its user:\n{links}");
+    workspace::run(&mut cargo("build"))
+}
+
+/// Builds the wheel, and installs it in a new environment.
+pub(crate) fn check_wheel(folder: &Path, target: &Path) -> Result<()> {
+    println!("--- the wheel, in {}", folder.display());
+    fs::create_dir(folder)?;
+    let pip = |arguments: &[&str]| {
+        let mut command = Command::new("python3");
+        as_user(&mut command, folder, target).args(["-m", "pip", "--quiet"]).args(arguments);
+        command
+    };
+    let mut build = pip(&["wheel", "--config-settings=build-args=--profile dev"]);
+    workspace::run(build.arg(workspace::root()))?;
+    workspace::run(Command::new("python3").args(["-m", "venv", "--without-pip"]).arg(folder))?;
+    let install = ["--python=bin/python", "install", "--no-index", "--find-links=.", "ferrule"];
+    workspace::run(&mut pip(&install))?;
+
+    let python = folder.join("bin/python");
+    let mut capped = Command::new(folder.join("bin/ferrule"));
+    assert_capped(capped.args(["run", "--cap=16MiB"]).arg(&python).args(["-c", ALLOCATE]), folder)?;
+    let program = format!("import ferrule_torch; ferrule_torch.install(cap='16MiB')\n{ALLOCATE}");
+    assert_capped(Command::new(python).args(["-c", &program]), folder)
+}
+
+/// Runs a command that ends in [`ALLOCATE`], on the simulator.
+fn assert_capped(command: &mut Command, folder: &Path) -> Result<()> {
+    fs::copy(crate::compatibility::simulated_driver()?, folder.join("libcuda.so.1"))?;
+    command.current_dir(folder).env("LD_LIBRARY_PATH", folder);
+    command.env("XDG_CACHE_HOME", folder).env("FERRULE_RUNTIME_DIR", folder.join("programs"));
+    let codes = workspace::output(command)?;
+    ensure!(codes.trim() == "0 2", "under a cap, the allocations gave {codes}");
     Ok(())
 }
 

@@ -39,9 +39,6 @@ pub struct PrivatePool {
     pub id: Option<[u64; 2]>,
     /// The most that its segments held.
     pub bytes: usize,
-    /// The most that a [`Replay`](super::Replay) holds for it. That is more than `bytes` if the arena
-    /// needs more as PyTorch's whole allocator, where a capture reuses its blocks whole.
-    pub replayed_bytes: usize,
 }
 
 /// A device of a snapshot, other than the one that was read.

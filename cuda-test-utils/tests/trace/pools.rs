@@ -62,13 +62,12 @@ fn an_expandable_pool_grows_by_its_mappings() {
 }
 
 #[test]
-fn a_replay_holds_what_the_arena_would_under_pytorch() {
-    // PyTorch splits the block of 16 for the 4. The arena as its whole allocator does not.
+fn a_replay_holds_the_segments_whatever_their_blocks() {
     let history = [vec![entry("segment_alloc", 0, 16, 1)], temporaries(0, &[16, 4, 8])];
     let trace = read(snapshot(&[segment(0, GRAPH, &[(16, false)])], &[&history.concat()])).unwrap();
     let pool = &trace.private_pools()[0];
-    assert_eq!((pool.id, pool.bytes, pool.replayed_bytes), (Some(GRAPH), 16 << 20, 20 << 20));
-    assert_eq!(replayed(&trace), 20);
+    assert_eq!((pool.id, pool.bytes), (Some(GRAPH), 16 << 20));
+    assert_eq!(replayed(&trace), 16);
 }
 
 #[test]

@@ -1,7 +1,8 @@
-//! What `ferrule doctor` and `ferrule replay` do, apart from the program so that tests can choose
-//! the driver.
+//! What the commands do, apart from the program so that tests can choose the driver.
 
 mod doctor;
+#[cfg(target_os = "linux")]
+mod programs;
 #[cfg(target_os = "linux")]
 mod replay;
 #[cfg(target_os = "linux")]
@@ -11,6 +12,8 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 pub use doctor::Doctor;
+#[cfg(target_os = "linux")]
+pub use programs::{HookLibrary, Ps, Run, Sleep, Wake};
 #[cfg(target_os = "linux")]
 pub use replay::Replay;
 

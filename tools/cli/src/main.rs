@@ -15,14 +15,17 @@ use ferrule_cli::{Doctor, Status};
 #[global_allocator]
 static HEAP: host_memory::ExitWhenFull = host_memory::ExitWhenFull;
 
-/// Examines a GPU host, finds uncapped memory pools, and shows how much GPU memory a job needs.
+#[cfg(target_os = "linux")]
+static HOOK: ferrule_cli::HookLibrary = ferrule_cli::HookLibrary(ferrule_embed::hook_library!());
+
+/// Caps and sleeps CUDA programs, examines a GPU host, finds uncapped memory pools, and shows how much GPU memory a job needs.
 #[derive(Parser)]
 #[command(
     name = "ferrule",
     version,
     propagate_version = true,
-    after_help = "Exit status: 0 when all is well; 1 on findings, no usable GPU, or a trace that \
-                  does not fit; 2 for bad arguments or input."
+    after_help = "Exit status: 0 when all is well; 1 on findings, no usable GPU, a trace that \
+                  does not fit, or a sleep or wake that failed; 2 for bad arguments or input."
 )]
 struct Arguments {
     /// Print one JSON object a line
@@ -34,6 +37,24 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    #[cfg(target_os = "linux")]
+    Run(ferrule_cli::Run),
+    #[cfg(target_os = "linux")]
+    Ps(ferrule_cli::Ps),
+    #[cfg(target_os = "linux")]
+    Sleep(ferrule_cli::Sleep),
+    #[cfg(target_os = "linux")]
+    Wake(ferrule_cli::Wake),
+    /// Prints the path of the hook's shared library, for LD_PRELOAD
+    #[cfg(target_os = "linux")]
+    HookPath,
+    /// Needs Linux
+    #[cfg(not(target_os = "linux"))]
+    #[command(aliases = ["ps", "sleep", "wake", "hook-path"])]
+    Run {
+        #[arg(allow_hyphen_values = true, hide = true)]
+        arguments: Vec<OsString>,
+    },
     Doctor(Doctor),
     Lint(Lint),
     #[cfg(target_os = "linux")]
@@ -64,6 +85,21 @@ struct Lint {
 fn main() -> ExitCode {
     let Arguments { json, command } = Arguments::parse();
     match command {
+        #[cfg(target_os = "linux")]
+        Command::Run(run) => run.run(HOOK),
+        #[cfg(target_os = "linux")]
+        Command::Ps(ps) => Status::of(ps.run(&mut io::stdout())).into(),
+        #[cfg(target_os = "linux")]
+        Command::Sleep(sleep) => sleep.run().into(),
+        #[cfg(target_os = "linux")]
+        Command::Wake(wake) => wake.run().into(),
+        #[cfg(target_os = "linux")]
+        Command::HookPath => HOOK.print_path().into(),
+        #[cfg(not(target_os = "linux"))]
+        Command::Run { .. } => {
+            eprintln!("error: run, ps, sleep and wake need Linux");
+            Status::Failed.into()
+        }
         Command::Doctor(doctor) => {
             let driver = Driver::load().map_err(Into::into);
             Status::of(doctor.run(driver, &mut io::stdout())).into()

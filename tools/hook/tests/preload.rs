@@ -10,11 +10,13 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::Arc;
 
 use cuda_core::MIB;
+use cuda_test_utils::require;
 use cuda_test_utils::trace::Trace;
 use cudarc::driver::sys::CUresult;
 use cudarc::driver::{CudaContext, CudaSlice, CudaStream};
 use serde_json::Value;
-use support::{Finished, library};
+use support::place::library;
+use support::{Finished, is_simulated};
 
 fn preloaded(variables: &[(&str, &str)], program: impl FnOnce()) -> Finished {
     let hook = library("ferrule_hook");
@@ -50,6 +52,22 @@ fn past_the_cap_it_gets_the_drivers_code_and_our_diagnosis() {
     });
     let said = finished.stderr;
     assert!(said.starts_with("ferrule-hook: out of memory") && said.contains("cap"), "{said}");
+}
+
+#[test]
+fn the_cap_holds_on_a_device_without_pools_or_virtual_memory() {
+    require!(is_simulated(), "needs the simulator");
+    for lack in ["pools", "vmm"] {
+        preloaded(&[("FERRULE_CAP", "64MiB"), ("SIMULATED_WITHOUT", lack)], || {
+            let stream = stream();
+            let first = stream.alloc_zeros::<u8>(40 * MIB).unwrap();
+            let refused = stream.alloc_zeros::<u8>(40 * MIB).unwrap_err();
+            assert_eq!(refused.0, CUresult::CUDA_ERROR_OUT_OF_MEMORY);
+            drop(first);
+            stream.synchronize().unwrap();
+            stream.alloc_zeros::<u8>(60 * MIB).unwrap();
+        });
+    }
 }
 
 #[test]
@@ -102,13 +120,12 @@ fn the_socket_puts_it_to_sleep_and_wakes_it() {
         assert!(stream.clone_dtoh(&weights).unwrap() == values);
 
         assert_eq!((command("sleep"), &stats()["asleep"]), ("ok\n".into(), &Value::Bool(true)));
-        let _request = stream.clone_htod(&[1u8]).unwrap();
-        assert!(stream.clone_dtoh(&weights).unwrap() == values, "an allocation wakes it");
+        assert!(stream.clone_dtoh(&weights).unwrap() == values, "work wakes it");
 
         assert!(command("nap").starts_with("error: expected sleep, "));
         assert_eq!(command("record"), "error: FERRULE_RECORD was not set\n");
     });
-    assert!(!finished.folder.path().join("control").exists());
+    assert!(!finished.file("control").exists());
 }
 
 #[test]
@@ -117,7 +134,7 @@ fn a_file_in_the_sockets_place_is_left_alone() {
         fs::write("control", "mine").unwrap();
         stream().alloc_zeros::<u8>(1).unwrap();
     });
-    assert_eq!(fs::read(finished.folder.path().join("control")).unwrap(), b"mine");
+    assert_eq!(fs::read(finished.file("control")).unwrap(), b"mine");
     assert!(finished.stderr.contains("cannot listen on"), "{}", finished.stderr);
 }
 
@@ -134,13 +151,25 @@ fn assert_records_call_sites(name: &str) {
         std::mem::forget(weights);
         std::env::set_current_dir("/").unwrap();
     });
-    let trace = Trace::from_path(finished.folder.path().join(name)).unwrap();
+    let trace = Trace::from_path(finished.file(name)).unwrap();
     assert_eq!((trace.ops().len(), trace.peak_live()), (4, 17 * MIB));
     let holders = trace.holders_at_peak();
     let site = holders[0].site.as_deref().unwrap();
     assert_eq!((holders.len(), holders[0].buffers), (2, 2), "{holders:?}");
     assert!(site.contains("load_weights at "), "{site}");
     assert!(site.ends_with(&format!("preload.rs:{WEIGHTS_LINE}")), "{site}");
+}
+
+#[test]
+fn the_record_is_written_at_the_first_refusal() {
+    let finished = preloaded(&[("FERRULE_CAP", "16MiB"), ("FERRULE_RECORD", "run.pickle")], || {
+        let stream = stream();
+        let _weights = load_weights(&stream);
+        stream.alloc_zeros::<u8>(12 * MIB).unwrap_err();
+        let trace = Trace::from_path("run.pickle").unwrap();
+        assert_eq!(trace.failure().map(|failure| failure.bytes), Some(12 * MIB));
+    });
+    assert!(finished.stderr.contains("load_weights at "), "{}", finished.stderr);
 }
 
 #[test]

@@ -88,7 +88,7 @@ fn build(mut device: DeviceRecords, sites: &Sites, is_recorders: bool) -> Result
         if position + 1 == history.older {
             builder.reserve(at_start);
         }
-        let is_private = pools.follow(position, entry, builder.steps());
+        let is_private = pools.follow(position, builder.steps());
         let Entry { address, bytes, stream, .. } = *entry;
         let request = Allocation { bytes, stream, site: entry.site.map(|id| sites.name(id)) };
         match entry.action {

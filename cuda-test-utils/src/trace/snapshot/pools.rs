@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::ranges::Ranges;
 use super::records::{Action, Entry, Segment};
@@ -20,43 +20,29 @@ type PoolId = Option<[u64; 2]>;
 /// The pools of a history. Times are positions in it.
 #[derive(Default)]
 pub(super) struct Pools {
-    /// The pool of each allocation that is in one.
-    members: FxHashMap<usize, PoolId>,
+    /// The allocations that are in one.
+    members: FxHashSet<usize>,
     /// By position, how the bytes in the pools' segments change there.
     changes: BTreeMap<usize, Vec<(PoolId, i128)>>,
     pools: BTreeMap<PoolId, Pool>,
     /// The bytes of the segments that exist at the position reached.
     pub(super) bytes: i128,
-    /// By address, the pool and the whole block of each live member.
-    live: FxHashMap<u64, (PoolId, Block)>,
 }
 
-/// A stream and a size.
-type Block = (u64, usize);
-
-/// Two accounts of a pool's memory. Times are steps of the trace.
+/// Times are steps of the trace.
 #[derive(Default)]
 struct Pool {
     /// The bytes of its segments now.
     reserved: i128,
-    /// What PyTorch's allocator held.
-    segments: Account,
-    /// What the arena holds as PyTorch's whole allocator, where a capture reuses its blocks whole.
-    blocks: Account,
-    /// How many of those blocks are idle.
-    idle: BTreeMap<Block, usize>,
-}
-
-#[derive(Default)]
-struct Account {
     held: Vec<Held>,
     /// Those before this have been released.
     first_open: usize,
+    /// What has been taken since then.
     bytes: usize,
     peak: usize,
 }
 
-impl Account {
+impl Pool {
     fn take(&mut self, bytes: usize, step: usize) {
         self.held.push(Held { bytes, from: step, until: None });
         self.bytes = self.bytes.saturating_add(bytes);
@@ -88,10 +74,8 @@ impl Pools {
         for (position, entry) in history.iter().enumerate().rev() {
             let range = entry.range();
             match entry.action {
-                Action::Alloc => {
-                    if let Some((_, pool)) = private.overlapping(&(range.start..range.start + 1)) {
-                        pools.members.insert(position, pool);
-                    }
+                Action::Alloc if private.overlapping(&(range.start..range.start + 1)).is_some() => {
+                    pools.members.insert(position);
                 }
                 Action::Reserve => {
                     // An expandable segment is mapped in parts.
@@ -124,58 +108,28 @@ impl Pools {
         let pool = self.pools.entry(id).or_default();
         pool.reserved += change;
         if change > 0 {
-            pool.segments.take(change as usize, step);
+            pool.take(change as usize, step);
         } else if pool.reserved == 0 {
-            pool.segments.release(step);
-            pool.blocks.release(step);
-            pool.idle.clear();
+            pool.release(step);
         }
     }
 
-    /// Takes each entry in order, with the steps that come before it. Says whether it allocates in a pool.
-    pub(super) fn follow(&mut self, position: usize, entry: &Entry, step: usize) -> bool {
+    /// Takes each position in order, with the steps that come before it. Says whether it allocates in a pool.
+    pub(super) fn follow(&mut self, position: usize, step: usize) -> bool {
         for (id, change) in self.changes.remove(&position).into_iter().flatten() {
             self.resize(id, change, step);
         }
-        if entry.action == Action::Free
-            && let Some((id, block)) = self.live.remove(&entry.address)
-        {
-            *self.pools.entry(id).or_default().idle.entry(block).or_default() += 1;
-        }
-        let Some(&id) = self.members.get(&position) else { return false };
-        let block = self.pools.entry(id).or_default().block_for(entry, step);
-        self.live.insert(entry.address, (id, block));
-        true
+        self.members.contains(&position)
     }
 
-    /// The pools, and what a replay holds for them: the larger account of each.
+    /// The pools, and what a replay holds for them.
     pub(super) fn finish(self) -> (Vec<PrivatePool>, Vec<Held>) {
         let (mut pools, mut held) = (Vec::new(), Vec::new());
-        for (id, Pool { segments, blocks, .. }) in self.pools {
-            let bytes = segments.peak;
-            let larger = if blocks.peak > bytes { blocks } else { segments };
-            pools.push(PrivatePool { id, bytes, replayed_bytes: larger.peak });
-            held.extend(larger.held);
+        for (id, pool) in self.pools {
+            pools.push(PrivatePool { id, bytes: pool.peak });
+            held.extend(pool.held);
         }
         pools.sort_by_key(|pool| std::cmp::Reverse(pool.bytes));
         (pools, held)
-    }
-}
-
-impl Pool {
-    /// The rule of the hook's `GraphPools::reuse`: the smallest idle block of at most twice the size.
-    fn block_for(&mut self, entry: &Entry, step: usize) -> Block {
-        let exact = (entry.stream, entry.bytes);
-        let mut fitting =
-            self.idle.range_mut(exact..=(entry.stream, entry.bytes.saturating_mul(2)));
-        let Some((&block, count)) = fitting.next() else {
-            self.blocks.take(entry.bytes, step);
-            return exact;
-        };
-        *count -= 1;
-        if *count == 0 {
-            self.idle.remove(&block);
-        }
-        block
     }
 }

@@ -131,13 +131,8 @@ pub(super) fn holder_name(holder: &Holder) -> String {
 }
 
 pub(super) fn pool_name(pool: &PrivatePool) -> String {
-    let name = match pool.id {
+    match pool.id {
         Some([first, second]) => format!("pool ({first}, {second})"),
         None => "pools released before the snapshot".to_owned(),
-    };
-    if pool.replayed_bytes == pool.bytes {
-        return name;
     }
-    let excess = size(pool.replayed_bytes - pool.bytes);
-    format!("{name}; {excess} more in the arena, where a capture reuses its blocks whole")
 }

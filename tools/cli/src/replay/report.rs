@@ -112,9 +112,8 @@ impl Report<'_> {
 
     pub(super) fn json(&self) -> Value {
         let trace = &self.job.trace;
-        let pools = trace.private_pools().iter().map(
-            |it| json!({ "id": it.id, "bytes": it.bytes, "replayed_bytes": it.replayed_bytes }),
-        );
+        let pools =
+            trace.private_pools().iter().map(|it| json!({ "id": it.id, "bytes": it.bytes }));
         let others = trace.other_device_figures().iter().map(
             |it| json!({ "device": it.device, "peak_live": it.peak_live, "failed_bytes": it.failed_bytes }),
         );

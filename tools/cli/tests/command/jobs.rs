@@ -38,10 +38,7 @@ fn a_graphs_pool_is_listed_and_is_in_the_cap(folder: Folder) {
     folder.write("graph.pickle", graph_job());
     let report = folder.json("replay graph.pickle --find-cap --json");
     assert_eq!([&report["peak_live"], &report["smallest_cap"]], [GIB, 2 * GIB]);
-    assert_eq!(
-        report["private_pools"],
-        json!([{ "id": [1, 0], "bytes": GIB, "replayed_bytes": GIB }])
-    );
+    assert_eq!(report["private_pools"], json!([{ "id": [1, 0], "bytes": GIB }]));
     let at_peak = json!({ "step": 3, "live": GIB, "private": GIB, "cached": 20 * MIB });
     assert_eq!(report["at_peak"], at_peak);
     assert_eq!(folder.run("replay graph.pickle --cap 1200MiB").code, 1);

@@ -4,7 +4,7 @@ use cuda_core::MIB;
 use cuda_core::driver::sys::CUresult;
 use ferrule_hook::SleepContents;
 
-use crate::program::{PER_THREAD, Raw, cuMemFreeAsync, live, open};
+use crate::program::{PER_THREAD, Raw, cu, live, open};
 use crate::support::run;
 
 #[test]
@@ -58,7 +58,10 @@ fn older_memory_cannot_be_freed_in_a_capture_as_with_the_driver() {
         let older = stream.alloc(MIB);
         let launch = stream.capture(|| {
             stream.fill(older, 3);
-            assert_eq!(cuMemFreeAsync(older, stream), CUresult::CUDA_ERROR_INVALID_VALUE);
+            assert_eq!(
+                cu!(cuMemFreeAsync(older, stream.handle())),
+                CUresult::CUDA_ERROR_INVALID_VALUE
+            );
         });
         launch(stream);
         stream.assert_holds(older, 3);

@@ -6,10 +6,8 @@ use cuda_test_utils::Latch;
 use fastrand::Rng;
 use ferrule_hook::SleepContents;
 
-use crate::program::{LEGACY, PER_THREAD, Raw, live, open};
+use crate::program::{CAP, LEGACY, PER_THREAD, Raw, live, open};
 use crate::support::run;
-
-const CAP: &[(&str, &str)] = &[("FERRULE_CAP", "64MiB")];
 
 #[test]
 fn each_kind_of_stream_reuses_its_block_at_once() {

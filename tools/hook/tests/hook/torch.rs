@@ -3,12 +3,13 @@
 use std::ffi::{CStr, c_char, c_int};
 use std::process::Command;
 use std::ptr::null;
+use std::sync::Mutex;
 
 use cuda_core::MIB;
 use cuda_test_utils::{Latch, require};
 use ferrule_hook::{ErrorKind, SleepContents};
 
-use crate::program::{LEGACY, Raw, live, open};
+use crate::program::{CAP, LEGACY, Raw, command, live, malloc, open, try_malloc};
 use crate::support::run;
 
 type Allocate = unsafe extern "C-unwind" fn(usize, c_int, Raw) -> u64;
@@ -21,10 +22,11 @@ unsafe extern "C" {
     fn ferrule_torch_start(
         cap: *const c_char,
         record: *const c_char,
+        planner: extern "C" fn(*const c_char) -> c_int,
         reply: *mut c_char,
         room: usize,
     ) -> c_int;
-    safe fn ferrule_torch_segment_alloc(bytes: usize, device: c_int, stream: Raw) -> u64;
+    safe fn ferrule_torch_plan(address: u64, bytes: usize, is_kept: bool);
     safe fn ferrule_torch_free(address: u64, bytes: usize, device: c_int, stream: Raw);
     safe fn ferrule_torch_record_stream(address: u64, stream: Raw);
     safe fn ferrule_torch_empty_cache();
@@ -32,8 +34,6 @@ unsafe extern "C" {
     safe fn ferrule_torch_end_capture(device: c_int, first: u64, second: u64);
     safe fn ferrule_torch_release_pool(device: c_int, first: u64, second: u64);
 }
-
-const CAP: &[(&str, &str)] = &[("FERRULE_CAP", "64MiB")];
 
 fn alloc(bytes: usize, stream: Raw) -> u64 {
     ferrule_torch_alloc(bytes, 0, stream)
@@ -50,25 +50,52 @@ fn capture(stream: Raw, pool: u64, work: impl FnOnce()) -> Box<dyn Fn(Raw)> {
     launch
 }
 
+/// What the planner answers with: an address to discard from, and one to keep.
+static PLAN: Mutex<[u64; 2]> = Mutex::new([0; 2]);
+
+fn start(cap: &CStr) -> (bool, String) {
+    extern "C" fn plan(_: *const c_char) -> c_int {
+        let [discarded, kept] = *PLAN.lock().unwrap();
+        ferrule_torch_plan(discarded, 100 * MIB, false);
+        ferrule_torch_plan(kept, 256, true);
+        0
+    }
+    let mut reply = [1; 24];
+    // SAFETY: the reply has that much room, and is terminated.
+    unsafe {
+        let code = ferrule_torch_start(cap.as_ptr(), null(), plan, reply.as_mut_ptr(), reply.len());
+        (code == 0, CStr::from_ptr(reply.as_ptr()).to_str().unwrap().to_owned())
+    }
+}
+
 #[test]
-fn it_starts_once_with_its_own_cap_and_leaves_the_drivers_functions_alone() {
+fn it_starts_once_with_a_cap_on_all_memory() {
     run(CAP, || {
-        let start = |cap: &CStr| {
-            let mut reply = [1; 24];
-            // SAFETY: the reply has that much room, and is terminated.
-            unsafe {
-                let code =
-                    ferrule_torch_start(cap.as_ptr(), null(), reply.as_mut_ptr(), reply.len());
-                (code, CStr::from_ptr(reply.as_ptr()).to_str().unwrap().to_owned())
-            }
-        };
-        assert_eq!(start(c"lots"), (1, "error: FERRULE_CAP is \"".into()));
-        assert_eq!(start(c"8MiB"), (0, "ok".into()));
-        assert_eq!(start(c"8MiB").0, 1);
+        assert_eq!(start(c"lots"), (false, "error: FERRULE_CAP is \"".into()));
+        assert_eq!(start(c"8MiB"), (true, "ok".into()));
+        assert!(!start(c"8MiB").0);
         open(0);
-        LEGACY.alloc(16 * MIB);
+        try_malloc(16 * MIB).unwrap_err();
         assert_eq!((alloc(0, LEGACY), alloc(MIB, LEGACY) != 0), (0, true));
         assert_eq!((live(), ferrule_hook::stats(0).unwrap().cap), (MIB, Some(8 * MIB)));
+    });
+}
+
+#[test]
+fn a_discard_loses_the_planned_segments_but_not_the_buffers_in_them() {
+    run(&[], || {
+        assert!(start(c"1GiB").0);
+        open(0);
+        let (segment, other) = (malloc(100 * MIB), malloc(2 * MIB));
+        let (parameter, buffer) = (segment, segment + 50 * MIB as u64);
+        for address in [parameter, buffer, other] {
+            LEGACY.fill(address, 7);
+        }
+        *PLAN.lock().unwrap() = [segment, buffer];
+        assert_eq!((command("sleep discard"), command("wake")), ("ok".into(), "ok".into()));
+        LEGACY.assert_holds(buffer, 7);
+        LEGACY.assert_holds(other, 7);
+        assert_ne!(LEGACY.read(parameter), [7; 64]);
     });
 }
 
@@ -123,32 +150,32 @@ fn running_out_throws_and_the_program_goes_on() {
 }
 
 #[test]
-fn a_segment_is_null_past_the_cap_and_is_freed_after_all_work() {
-    run(CAP, || {
-        let stream = open(0).new_stream().unwrap();
-        let segment = ferrule_torch_segment_alloc(40 * MIB, 0, LEGACY);
-        assert_eq!(ferrule_torch_segment_alloc(40 * MIB, 0, LEGACY), 0);
-        let latch = Latch::hold(&stream);
-        Raw::from(&stream).fill(segment, 1);
-        latch.assert_blocks(|| free(segment, LEGACY));
-        LEGACY.fill(ferrule_torch_segment_alloc(60 * MIB, 0, LEGACY), 2);
-        LEGACY.synchronize();
-    });
-}
-
-#[test]
-fn a_bad_request_is_null_and_a_second_free_is_harmless() {
+fn a_second_free_is_harmless() {
     run(CAP, || {
         let [first, second] = [MIB, 512].map(|bytes| alloc(bytes, LEGACY));
-        for (bytes, device) in [(0, 0), (usize::MAX, 0), (1 << 50, 0), (1, -1), (1, 99)] {
-            let segment = ferrule_torch_segment_alloc(bytes, device, LEGACY);
-            assert_eq!(segment, 0, "{bytes} bytes on device {device}");
-        }
         assert_eq!(live(), MIB + 512);
         for address in [first, second, second, 0] {
             free(address, LEGACY);
         }
         assert_eq!(live(), 0);
+    });
+}
+
+#[test]
+fn a_capture_divides_and_joins_its_blocks() {
+    run(&[], || {
+        let side = open(0).new_stream().unwrap();
+        let stream = Raw::from(&side);
+        let _launch = capture(stream, 1, || {
+            for sizes in [&[100][..], &[30, 30, 40], &[12; 8], &[100]] {
+                let blocks = Vec::from_iter(sizes.iter().map(|size| alloc(size * MIB, stream)));
+                for block in blocks {
+                    stream.fill(block, 1);
+                    free(block, stream);
+                }
+            }
+        });
+        assert_eq!(live(), 100 * MIB);
     });
 }
 

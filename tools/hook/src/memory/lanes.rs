@@ -9,8 +9,6 @@
 //! once, which the program's stream puts in order. Nothing need be queued at an allocation, since the
 //! arena makes no stream wait: what it takes from other lanes is no longer in use.
 
-use std::cell::Cell;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, PoisonError, RwLock};
 
 use cuda_core::driver::sys::CUstream;
@@ -18,7 +16,8 @@ use cuda_core::driver::{Event, EventFlags};
 use cuda_core::{Device, Result, Stream, driver};
 use rustc_hash::FxHashMap;
 
-use crate::failure::check;
+use crate::failure::real;
+use crate::process::ThreadNumber;
 
 /// Nothing tells us when a stream or a thread ends, so past this many, lanes with no blocks go.
 const FEW_LANES: usize = 64;
@@ -27,7 +26,7 @@ const FEW_LANES: usize = 64;
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum StreamKey {
     Legacy,
-    PerThread(u64),
+    PerThread(ThreadNumber),
     Created(u64),
 }
 
@@ -44,12 +43,12 @@ impl ProgramStream {
         // SAFETY: the caller vouches for the stream.
         let raw = unsafe { driver::Stream::borrow_raw(device.context(), handle) };
         let key = match handle.addr() {
-            _ if raw.is_per_thread() => StreamKey::PerThread(thread_number()),
+            _ if raw.is_per_thread() => StreamKey::PerThread(ThreadNumber::this()),
             0 | 1 => StreamKey::Legacy,
             _ => {
-                let (api, mut id) = (device.driver().api(), 0);
+                let mut id = 0;
                 // SAFETY: the stream is live, and `id` is writable.
-                let ask = || check(unsafe { api.cuStreamGetId(handle, &mut id) });
+                let ask = || unsafe { real!(cuStreamGetId(handle, &mut id)) };
                 device.context().with_current(ask)??;
                 StreamKey::Created(id)
             }
@@ -63,16 +62,6 @@ impl ProgramStream {
         event.record(&self.raw)?;
         Ok(event)
     }
-}
-
-/// Unlike the standard library's thread handle, it lasts while a thread's locals are destroyed.
-fn thread_number() -> u64 {
-    static NEXT: AtomicU64 = AtomicU64::new(1);
-    thread_local!(static NUMBER: Cell<u64> = const { Cell::new(0) });
-    if NUMBER.get() == 0 {
-        NUMBER.set(NEXT.fetch_add(1, Ordering::Relaxed));
-    }
-    NUMBER.get()
 }
 
 pub(crate) struct Lane {

@@ -1,13 +1,12 @@
-//! The memory that the program holds, by address.
+//! The stream-ordered memory that the program holds, by address.
 
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use cuda_core::Buffer;
 use rustc_hash::FxHashMap;
 
-use crate::graph_pools::PoolId;
-use crate::heap::Heap;
-use crate::lanes::Lane;
+use super::{Heap, Lane};
+use crate::gpu::Gpu;
 use crate::lock;
 
 /// So that threads seldom meet.
@@ -16,18 +15,10 @@ const SHARD_BITS: u32 = 5;
 pub(crate) struct Block {
     pub(crate) buffer: Buffer<u8>,
     pub(crate) heap: &'static Heap,
-    pub(crate) origin: Origin,
+    /// It was allocated in the order of this lane's stream.
+    pub(crate) lane: Arc<Lane>,
     /// The raw handles of other streams that PyTorch has said use it.
     pub(crate) other_streams: Vec<usize>,
-}
-
-pub(crate) enum Origin {
-    /// Allocated in the order of this lane's stream.
-    Lane(Arc<Lane>),
-    /// One of a `MemPool`'s, for any stream.
-    Segment,
-    /// Allocated while PyTorch was capturing.
-    Graph(PoolId),
 }
 
 #[derive(Default)]
@@ -40,10 +31,10 @@ impl Blocks {
     }
 
     /// Returns the buffer's address.
-    pub(crate) fn insert(&self, buffer: Buffer<u8>, heap: &'static Heap, origin: Origin) -> u64 {
+    pub(crate) fn insert(&self, buffer: Buffer<u8>, heap: &'static Heap, lane: Arc<Lane>) -> u64 {
         // From here on, the buffer counts all that its stream is given as a use.
         let address = buffer.address().as_raw();
-        let block = Block { buffer, heap, origin, other_streams: Vec::new() };
+        let block = Block { buffer, heap, lane, other_streams: Vec::new() };
         self.shard(address).insert(address, block);
         address
     }
@@ -56,12 +47,19 @@ impl Blocks {
         self.shard(address).remove(&address)
     }
 
-    /// An address that is not ours is ignored.
-    pub(crate) fn add_stream(&self, address: u64, stream: usize) {
-        if let Some(block) = self.shard(address).get_mut(&address)
-            && !block.other_streams.contains(&stream)
-        {
+    /// Whether the heap of an ended context still has blocks on the device.
+    pub(crate) fn has_orphans_on(&self, gpu: &Gpu) -> bool {
+        let is_orphan = |block: &Block| block.heap.has_ended() && block.heap.gpu().is(gpu);
+        self.0.iter().any(|shard| lock(shard).values().any(is_orphan))
+    }
+
+    /// Says whether the address is a block's.
+    pub(crate) fn add_stream(&self, address: u64, stream: usize) -> bool {
+        let mut shard = self.shard(address);
+        let Some(block) = shard.get_mut(&address) else { return false };
+        if !block.other_streams.contains(&stream) {
             block.other_streams.push(stream);
         }
+        true
     }
 }

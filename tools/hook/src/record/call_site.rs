@@ -16,18 +16,41 @@ const MOST_CACHED_STACKS: usize = 1 << 16;
 const BARE_FRAMES: usize = 8;
 
 /// Crates that allocate for their callers, and the folders of their sources.
-const PLUMBING: [&str; 6] = ["std", "core", "alloc", "cudarc", "candle_core", "candle_nn"];
-const PLUMBING_FOLDERS: [&str; 5] =
-    ["/rustc/", "/rustlib/", "/cudarc-", "/candle-core", "/candle-nn"];
-const DEPENDENCY_FOLDERS: [&str; 2] = ["/registry/src/", "/git/checkouts/"];
+const PLUMBING: [&str; 9] = [
+    "std",
+    "core",
+    "alloc",
+    "cuda_core",
+    "cuda_driver",
+    "cuda_sys",
+    "cudarc",
+    "candle_core",
+    "candle_nn",
+];
+const PLUMBING_FOLDERS: [&str; 8] = [
+    "/ferrule-cuda-",
+    "cuda-sys/src/",
+    "/rustc/",
+    "/rustlib/",
+    "/cudarc-",
+    "/candle-core",
+    "/candle-nn",
+    "/cuda_runtime.h",
+];
+/// How the functions of the CUDA runtime begin.
+const RUNTIME: [&str; 4] = ["cudaMalloc", "cudart", "libcudart", "__cudart"];
+/// The C library may have debug information where the program has none.
+const DEPENDENCY_FOLDERS: [&str; 6] =
+    ["/registry/src/", "/git/checkouts/", "/include/", "/csu/", "/sysdeps/", "/nptl/"];
 
-/// A local variable of the function that the program called. The frames beyond it on the stack are
-/// the program's, which tells them from ours even with no symbols.
-pub(crate) struct CallSite(#[expect(dead_code, reason = "it only needs an address")] u8);
+/// An address on the stack. The frames beyond it are the program's, which tells them from ours even
+/// with no symbols.
+#[derive(Clone, Copy)]
+pub(crate) struct CallSite(usize);
 
 impl CallSite {
-    pub(crate) fn new() -> Self {
-        Self(0)
+    pub(crate) fn above(stack: usize) -> Self {
+        Self(stack)
     }
 }
 
@@ -35,9 +58,12 @@ impl fmt::Display for CallSite {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         static NAMES: LazyLock<Mutex<FxHashMap<Vec<usize>, String>>> =
             LazyLock::new(Mutex::default);
+        if let Some(site) = super::python::call_site() {
+            return f.write_str(&site);
+        }
         let mut stack = Vec::with_capacity(MOST_FRAMES);
         backtrace::trace(|frame| {
-            if frame.sp().addr() > std::ptr::from_ref(self).addr() && !frame.ip().is_null() {
+            if frame.sp().addr() >= self.0 && !frame.ip().is_null() {
                 stack.push(frame.ip().expose_provenance());
             }
             stack.len() < MOST_FRAMES
@@ -67,14 +93,13 @@ impl Frame {
         let first_crate = before_path.rsplit(|c: char| !c.is_alphanumeric() && c != '_').next();
         match self.source {
             Some(_) => self.is_in(&PLUMBING_FOLDERS),
+            None if RUNTIME.iter().any(|start| self.name.starts_with(start)) => true,
             None => first_crate.is_some_and(|name| PLUMBING.contains(&name)),
         }
     }
 
-    /// The C library may have debug information where the program has none.
     fn is_programs_own(&self) -> bool {
-        let is_rust = self.source.as_ref().is_some_and(|(file, _)| file.ends_with(".rs"));
-        is_rust && !self.is_in(&DEPENDENCY_FOLDERS)
+        self.source.is_some() && !self.is_in(&DEPENDENCY_FOLDERS)
     }
 }
 
@@ -148,6 +173,8 @@ mod tests {
             ("alloc", Some("/u/.cargo/registry/src/x/cudarc-0.19.10/src/core.rs"), true, false),
             ("forward", Some("/u/.cargo/git/checkouts/models-1/2/src/llama.rs"), false, false),
             ("__libc_start_main_impl", Some("../csu/libc-start.c"), false, false),
+            ("step", Some("/job/solver.cu"), false, true),
+            ("libcudart_static_1f2e", None, true, false),
             ("<&[S] as candle_core::device::NdArray>::shape", None, true, false),
             ("<job::Model as candle_core::Module>::forward", None, false, false),
         ] {

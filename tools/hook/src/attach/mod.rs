@@ -1,0 +1,204 @@
+//! Standing between a program and the driver.
+//!
+//! The driver is loaded as usual, and each function in its symbol table is pointed at a thunk. So
+//! linking and `dlsym` both give thunks, by whatever name or path the driver is opened, and for
+//! functions that are newer than the hook. `cuGetProcAddress` is one of them, and gives more.
+
+mod early;
+mod elf;
+pub(crate) mod thunks;
+
+use std::ffi::{CStr, c_void};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, OnceLock};
+
+use cuda_core::driver::sys::{CUresult, DriverApi, signatures};
+use cuda_core::{Error, ErrorKind, Result};
+use elf::{Object, for_each_object};
+use rustc_hash::FxHashMap;
+
+use crate::control::{COMMAND_SYMBOL, CommandFunction};
+use crate::failure::tell;
+use crate::hook::Hook;
+use crate::settings::{self, Settings};
+use crate::{calls, lock};
+
+const DRIVER: &CStr = c"libcuda.so.1";
+
+static ATTACHED: OnceLock<Attachment> = OnceLock::new();
+
+enum Attachment {
+    Ours {
+        /// The driver's own functions.
+        api: DriverApi,
+        /// Why some calls may not pass through the hook.
+        gap: Option<String>,
+    },
+    /// A program that links the hook has another under `ferrule run`. The first to attach serves both.
+    Other(Option<CommandFunction>),
+}
+
+fn is_driver_function(name: &[u8]) -> bool {
+    matches!(name, [b'c', b'u', third, ..] if third.is_ascii_uppercase())
+}
+
+fn attach_unless_off() {
+    if ATTACHED.get().is_none() && !settings::is_switched_off() {
+        attach();
+    }
+}
+
+/// Does nothing if there is no driver.
+pub(crate) fn attach() {
+    static ATTACHING: Mutex<()> = Mutex::new(());
+    if ATTACHED.get().is_some() {
+        return;
+    }
+    let was_loaded = is_loaded(DRIVER);
+    // SAFETY: the library under the driver's name is trusted to be the driver. It is never closed.
+    if unsafe { libc::dlopen(DRIVER.as_ptr(), libc::RTLD_NOW) }.is_null() {
+        // SAFETY: it has no precondition. The program must not find our error there.
+        unsafe { libc::dlerror() };
+        return;
+    }
+    stay_loaded();
+    let _attaching = lock(&ATTACHING);
+    let mut is_after_hook = false;
+    for_each_object(|object| {
+        if is_driver(&object) && ATTACHED.get().is_none() {
+            redirect(&object, was_loaded, is_after_hook);
+        }
+        is_after_hook |= object.contains(thunks::address(0));
+    });
+}
+
+fn is_driver(object: &Object<'_>) -> bool {
+    object.soname().is_some_and(|name| name.as_bytes() == DRIVER.to_bytes())
+}
+
+/// Whether a library with that soname is in the process.
+pub(crate) fn is_loaded(soname: &CStr) -> bool {
+    let mut is_found = false;
+    for_each_object(|it| is_found |= it.soname().map(str::as_bytes) == Some(soname.to_bytes()));
+    is_found
+}
+
+/// The driver is about to point into this library.
+fn stay_loaded() {
+    // SAFETY: `dladdr` fills the structure with a C string or null, either of which `dlopen` takes.
+    unsafe {
+        let mut info = std::mem::zeroed();
+        libc::dladdr(thunks::address(0) as _, &mut info);
+        libc::dlopen(info.dli_fname, libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE);
+        libc::dlerror();
+    }
+}
+
+fn redirect(driver: &Object<'_>, was_loaded: bool, is_after_hook: bool) {
+    let mut exports = driver.exports();
+    exports.retain(|export| is_driver_function(export.name.as_bytes()));
+    let real: FxHashMap<_, _> = exports.iter().map(|it| (it.name, it.address)).collect();
+    if let Some(&lookup) = real.get("cuGetProcAddress_v2").filter(|&&at| !driver.contains(at)) {
+        ATTACHED.get_or_init(|| Attachment::Other(commands_behind(lookup)));
+        return;
+    }
+    let address = |name| real.get(name).map_or(0, |&address| address) as *const c_void;
+    // SAFETY: each is the driver's export of that name.
+    let api = unsafe { DriverApi::from_resolver(|symbol| address(symbol.name())) };
+
+    let thunks: FxHashMap<_, _> =
+        exports.iter().map(|it| (it.name, calls::thunk_for(it.name, it.address))).collect();
+    // SAFETY: a thunk takes the place of the function that it was made for.
+    let mut outcome =
+        exports.iter().try_for_each(|it| unsafe { driver.redirect(it, thunks[it.name]) });
+    if was_loaded {
+        let replacement = |name: &str, bound| (*real.get(name)? == bound).then(|| thunks[name]);
+        for_each_object(|object| {
+            // SAFETY: as above.
+            if let Err(error) = unsafe { object.rebind(replacement) } {
+                outcome = Err(error);
+            }
+        });
+    }
+    let mut devices = 0;
+    // SAFETY: `devices` is writable.
+    let has_started =
+        was_loaded && unsafe { api.cuDeviceGetCount(&mut devices) } == Ok(CUresult::CUDA_SUCCESS);
+    let gap = match outcome {
+        Err(error) => Some(format!("the driver's functions could not be redirected ({error})")),
+        Ok(()) if has_started => Some("CUDA was started before the hook was loaded".to_owned()),
+        Ok(()) if !is_after_hook => Some(
+            "the driver was loaded before the hook; start the program with `ferrule run`"
+                .to_owned(),
+        ),
+        Ok(()) => None,
+    };
+    ATTACHED.get_or_init(|| Attachment::Ours { api, gap });
+}
+
+/// Asks another hook's `cuGetProcAddress` for its commands.
+fn commands_behind(lookup: usize) -> Option<CommandFunction> {
+    let mut found: Option<CommandFunction> = None;
+    // SAFETY: it takes the place of that function, and a hook answers this name with that type.
+    unsafe {
+        let lookup = std::mem::transmute::<usize, signatures::cuGetProcAddress_v2>(lookup);
+        lookup(COMMAND_SYMBOL.as_ptr(), (&raw mut found).cast(), 0, 0, std::ptr::null_mut());
+    }
+    found
+}
+
+/// The driver's own functions. It is only for code that a thunk, or [`check`], has led to.
+pub(crate) fn real() -> &'static DriverApi {
+    match ATTACHED.wait() {
+        Attachment::Ours { api, .. } => api,
+        Attachment::Other(_) => unreachable!("this hook made no thunks"),
+    }
+}
+
+/// The commands of the hook that serves this process, if that is another.
+pub(crate) fn other_hook() -> Option<CommandFunction> {
+    if let Some(Attachment::Other(commands)) = ATTACHED.get() { *commands } else { None }
+}
+
+/// Fails unless every call to the driver passes through this hook.
+pub(crate) fn check() -> Result<()> {
+    let gap = match ATTACHED.get() {
+        Some(Attachment::Ours { gap: None, .. }) => return Ok(()),
+        Some(Attachment::Ours { gap: Some(gap), .. }) => gap,
+        Some(Attachment::Other(_)) => "another library has taken the place of its functions",
+        None if settings::is_switched_off() => "FERRULE_HOOK is off",
+        None => return Err(Error::new(ErrorKind::NoDriver, "no CUDA driver could be loaded")),
+    };
+    Err(unseen(gap))
+}
+
+/// Like [`check`], and also looks for a second copy of the driver, which a path can bring in.
+pub(crate) fn check_again() -> Result<()> {
+    let mut drivers = 0;
+    for_each_object(|object| drivers += usize::from(is_driver(&object)));
+    if drivers > 1 { Err(unseen("the program has loaded a second copy of it")) } else { check() }
+}
+
+/// Calls to that copy would escape a cap, so a capped program ends here. Any other is refused a sleep.
+fn notice_second_driver() {
+    static NOTICED: AtomicBool = AtomicBool::new(false);
+    if check().is_ok()
+        && let Err(error) = check_again()
+        && !NOTICED.swap(true, Ordering::Relaxed)
+    {
+        if Settings::read().is_ok_and(|settings| settings.needs_the_hook()) {
+            tell(format_args!("{error}; stopping, since the cap cannot be kept"));
+            // SAFETY: it has no precondition.
+            unsafe { libc::_exit(2) };
+        }
+        // So that it has a socket on which to refuse.
+        _ = Hook::get();
+    }
+}
+
+fn unseen(gap: &str) -> Error {
+    Error::new(
+        ErrorKind::NotSupported,
+        format!("the hook cannot see every call to the driver: {gap}"),
+    )
+}

@@ -28,7 +28,6 @@ pages! {
     sleep: "docs/sleep.md",
     spilling: "docs/spilling.md",
     testing: "docs/testing.md",
-    textures: "docs/textures.md",
     transfers: "docs/transfers.md",
     virtual_memory: "docs/virtual-memory.md",
 }

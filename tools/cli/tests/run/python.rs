@@ -18,7 +18,8 @@ def allocate(mebibytes):
 fn run_python(host: &Host, run_options: Option<&str>, program: &str) -> (String, String) {
     fs::create_dir_all(host.0.file("site-packages/bin")).unwrap();
     fs::write(host.0.file("site-packages/gpu.py"), LIBRARY).unwrap();
-    fs::write(host.0.file("site-packages/ferrule_torch.py"), MODULE).unwrap();
+    fs::create_dir_all(host.0.file("site-packages/ferrule_torch")).unwrap();
+    fs::write(host.0.file("site-packages/ferrule_torch/__init__.py"), MODULE).unwrap();
     _ = std::os::unix::fs::symlink(ferrule_path(), host.0.file("site-packages/bin/ferrule"));
     fs::write(host.0.file("jöb.py"), program).unwrap();
     let mut command = match run_options {

@@ -1,0 +1,1 @@
+../../hook/python/ferrule_torch.py

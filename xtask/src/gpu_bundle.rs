@@ -12,7 +12,8 @@ use serde_json::Value;
 use crate::workspace::{self, items, text};
 
 const MIB: u64 = 1 << 20;
-const SIZE_LIMIT: u64 = 56 * MIB;
+/// A larger bundle is compressed.
+const LARGE: u64 = 56 * MIB;
 /// Copied as they are, where they exist.
 const DATA: [&str; 3] = ["traces", "ci/peers", "ci/pytorch"];
 /// Test targets whose names begin so need cargo or the checkout, and have no use for a GPU.
@@ -85,16 +86,10 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         workspace::copy_sources(&workspace::root().join(folder), &draft.join(folder))?;
     }
     workspace::copy_sources(&workspace::root().join("ci/gpu-bundle"), &draft)?;
-    if size_of_folder(&draft)? >= SIZE_LIMIT {
+    if size_of_folder(&draft)? >= LARGE {
         compress_programs(&draft)?;
     }
-    let size = size_of_folder(&draft)?;
-    let mebibytes = size as f64 / MIB as f64;
-    ensure!(
-        size < SIZE_LIMIT,
-        "{mebibytes:.1} MiB is over the limit of {} MiB: choose a part with --only or by name",
-        SIZE_LIMIT / MIB
-    );
+    let mebibytes = size_of_folder(&draft)? as f64 / MIB as f64;
 
     let bundle = target.join("gpu-bundle");
     if bundle.exists() {

@@ -6,7 +6,7 @@ use super::results::{Results, Row, figure};
 const PANELS: [(&str, &str); 8] = [
     ("peak_reserved/bert_workers", "Peak reserved over live, BERT workers (lower is better)"),
     ("replay_warm/bert_workers", "One step of eight BERT workers' trace (lower is better)"),
-    ("load/32MiB", "Load 4 GiB of safetensors (higher is better)"),
+    ("pin/4GiB", "Pin 4 GiB of host memory (higher is better)"),
     ("upload/1GiB", "Upload 1 GiB of pageable memory (higher is better)"),
     ("sleep/8GiB", "First sleep of 8 GiB (higher is better)"),
     ("wake/8GiB", "Wake from it (higher is better)"),

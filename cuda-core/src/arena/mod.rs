@@ -23,6 +23,7 @@ mod pass_through;
 mod policy;
 mod reclaim;
 mod region;
+mod reserve;
 mod shortage;
 mod sleep;
 mod space;

@@ -235,7 +235,8 @@ fn a_write_that_the_driver_refuses_restores_nothing(stream: Fixture<Stream>) -> 
     let (arena, [mut words]) = sevens(&stream)?;
     let source = stream.upload(&[1u32; 8])?;
     discard(&arena)?;
-    let writes: [&dyn Fn(&mut Buffer<u32>) -> Result<()>; 4] = [
+    type Write<'a> = &'a dyn Fn(&mut Buffer<u32>) -> Result<()>;
+    let writes: [Write<'_>; 4] = [
         &|words| stream.fill(words, 0x0102_0304),
         &|words| stream.copy(&source, words),
         &|words| stream.copy_batch([(&source, words)]),

@@ -57,7 +57,11 @@ def _find_library() -> str:
     if beside.exists():
         return str(beside)
     # Where pip puts the command: with --target, as usual, and with --user.
-    folders = [str(beside.parent.with_name("bin")), sysconfig.get_path("scripts"), sysconfig.get_path("scripts", "posix_user")]
+    folders = [
+        str(beside.parent.with_name("bin")),
+        sysconfig.get_path("scripts"),
+        sysconfig.get_path("scripts", "posix_user"),
+    ]
     command = shutil.which("ferrule", path=os.pathsep.join([*folders, *os.get_exec_path()]))
     if command is None:
         return _LIBRARY

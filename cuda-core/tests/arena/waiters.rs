@@ -141,3 +141,44 @@ fn threads_at_the_cap_move_no_chunk_in_vain() {
     assert_eq!(count("cuMemCreate"), CAP / (2 * MIB), "memory that moves is not made again");
     assert_eq!(count("cuMemMap") - count("cuMemUnmap"), CAP / (2 * MIB));
 }
+
+/// Every buffer is dropped while another stream still reads it, and one more thread keeps trimming.
+#[test]
+fn sixteen_threads_with_a_thousand_streams_are_all_served_at_the_cap() {
+    const THREADS: usize = 16;
+    let rig = Rig::simulated(Machine::new());
+    let device = rig.device();
+    let arena = capped(&device, THREADS * 2 * MIB);
+    let is_over = AtomicBool::new(false);
+    let work = |first_tag: u32| {
+        let streams = streams::<64>(&device);
+        let mut results = Vec::new();
+        for (tag, pair) in (first_tag..).zip(streams.windows(2)) {
+            let mut result = pair[1].alloc::<u32>(1).unwrap();
+            let batch = tagged(&arena, &pair[0], 2 * MIB, tag);
+            pair[1].copy(batch.slice(..1).unwrap(), &mut result).unwrap();
+            results.push((tag, result));
+        }
+        for (tag, result) in results {
+            assert_eq!(streams[0].download(&result).unwrap(), [tag]);
+        }
+    };
+
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            while !is_over.load(SeqCst) {
+                arena.trim().unwrap();
+                thread::sleep(std::time::Duration::from_millis(1));
+            }
+        });
+        let threads =
+            Vec::from_iter((0..THREADS as u32).map(|n| scope.spawn(move || work(100 * n))));
+        let outcomes = Vec::from_iter(threads.into_iter().map(|thread| thread.join()));
+        is_over.store(true, SeqCst);
+        assert!(outcomes.iter().all(Result::is_ok));
+    });
+
+    device.synchronize().unwrap();
+    arena.trim().unwrap();
+    assert_eq!((arena.stats().reserved, arena.stats().peak_reserved), (0, THREADS * 2 * MIB));
+}

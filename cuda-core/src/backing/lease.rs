@@ -116,7 +116,9 @@ impl PinnedSlabs {
                 _ if gpu.shared().finish_drops(entered) => {}
                 (Obstacle::Passing(work), _) => _ = wait_briefly(entered, &work)?,
                 (Obstacle::InFlight, _) => self.in_flight.wait_for_holders(Duration::MAX),
-                (Obstacle::IdleSlabs, _) => trimmed = self.trim(entered)?,
+                (Obstacle::IdleSlabs, refusal) => {
+                    trimmed = self.trim_for(entered, request, refusal.is_some())?;
+                }
                 (Obstacle::System, None) => {}
                 _ if gpu.shared().await_drops(entered, Duration::MAX) => {}
                 (Obstacle::System, Some(error)) => {

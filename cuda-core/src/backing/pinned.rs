@@ -200,9 +200,33 @@ impl PinnedSlabs {
 
     /// Releases the slabs that are all idle. If there are any, the driver waits for the device.
     pub(crate) fn trim(&self, entered: &Entered) -> Result<usize> {
+        self.trim_if(entered, |_| true)
+    }
+
+    /// Trims only if that is still the way to serve `request`. Other threads may have freed a lease, or
+    /// made room under the cap, since it last looked.
+    pub(super) fn trim_for(
+        &self,
+        entered: &Entered,
+        request: Request,
+        host_is_full: bool,
+    ) -> Result<usize> {
+        self.trim_if(entered, |books| {
+            books.find(request).is_none() && (host_is_full || books.cap.room() < request.least())
+        })
+    }
+
+    fn trim_if(
+        &self,
+        entered: &Entered,
+        is_needed: impl FnOnce(&SlabBooks) -> bool,
+    ) -> Result<usize> {
         let _span = slow_path!("trim", holder = self.name);
         while self.poll_once(entered)? {}
         let mut books = self.books.lock();
+        if !is_needed(&books) {
+            return Ok(0);
+        }
         let (idle, bytes) = books.take_idle_slabs();
         let in_flight = self.in_flight.shared();
         drop(books);

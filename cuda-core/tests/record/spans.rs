@@ -4,7 +4,8 @@ use std::cell::RefCell;
 use std::fmt::Debug;
 
 use cuda_core::{
-    Arena, MIB, MemoryResource, PagePool, Result, SleepContents, SpillStore, VirtualBuffer,
+    Arena, Buffer, MIB, MemoryResource, PagePool, PinnedCache, Result, SleepContents, SpillStore,
+    VirtualBuffer,
 };
 use cuda_test_utils::sim::Machine;
 use cuda_test_utils::{Latch, Rig, block_on, isolated, stream};
@@ -14,6 +15,8 @@ use tracing::{Event, Metadata, Subscriber};
 
 thread_local! {
     static HEARD: RefCell<Vec<String>> = const { RefCell::new(Vec::new()) };
+    /// Dropped as the next trim begins, as if by another thread.
+    static DROPPED_AT_TRIM: RefCell<Option<Buffer<u8>>> = const { RefCell::new(None) };
 }
 
 struct Listener;
@@ -25,6 +28,9 @@ impl Subscriber for Listener {
 
     fn new_span(&self, span: &Attributes<'_>) -> Id {
         let mut line = span.metadata().name().to_owned();
+        if line == "trim" {
+            drop(DROPPED_AT_TRIM.take());
+        }
         span.record(&mut |_: &Field, value: &dyn Debug| line += &format!(" {value:?}"));
         HEARD.with_borrow_mut(|heard| heard.push(line));
         Id::from_u64(1)
@@ -94,6 +100,21 @@ fn an_arenas_wait_at_its_cap_has_a_span() {
         HEARD.take();
         latch.assert_blocks(|| arena.alloc::<u8>(&asking, 4 * MIB))?;
         assert_heard("wait \"memory is freed\"");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_pinned_cache_unpins_nothing_if_a_buffer_is_freed_just_in_time() {
+    listening(|| {
+        let stream = stream();
+        let cache = PinnedCache::new(stream.device(), 8 * MIB);
+        DROPPED_AT_TRIM.set(Some(cache.alloc(&stream, 4 * MIB)?));
+        drop(cache.alloc::<u8>(&stream, 3 * MIB)?);
+        stream.rig().calls().clear();
+        let _buffer = cache.alloc::<u8>(&stream, 4 * MIB)?;
+        assert_heard("trim");
+        assert_eq!(stream.rig().calls().count_of("cuMemHostUnregister"), 0);
         Ok(())
     });
 }

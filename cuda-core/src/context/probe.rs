@@ -28,12 +28,31 @@ pub(crate) fn pool_addresses(bytes: usize) -> usize {
     2 * bytes.next_multiple_of(32 * MIB)
 }
 
+/// What `ulimit -v` leaves, if that is the bound. Reserving all of it, even for a moment, would fail
+/// other threads' allocations.
+#[cfg(target_os = "linux")]
+fn room_under_limit() -> Option<usize> {
+    use rustix::process::{Resource, getrlimit};
+    let limit = usize::try_from(getrlimit(Resource::As).current?).ok()?;
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let size = status.lines().find_map(|line| line.strip_prefix("VmSize:")?.strip_suffix("kB"))?;
+    let used = size.trim().parse::<usize>().ok()? * crate::base::KIB;
+    (limit < EVERYTHING / 4).then(|| limit.saturating_sub(used) / STEP * STEP)
+}
+
+#[cfg(not(target_os = "linux"))]
+fn room_under_limit() -> Option<usize> {
+    None
+}
+
 impl DeviceState {
     pub(crate) fn address_space(&self, entered: &Entered) -> Result<AddressSpace> {
         let device = self.device();
         let can_probe = device.supports(DeviceAttribute::VirtualMemoryManagementSupported)?;
+        let headroom =
+            || room_under_limit().map_or_else(|| self.largest_below(entered, EVERYTHING), Ok);
         Ok(AddressSpace {
-            headroom: can_probe.then(|| self.largest_below(entered, EVERYTHING)).transpose()?,
+            headroom: can_probe.then(headroom).transpose()?,
             uncapped_pool_cost: pool_addresses(device.total_memory()?),
             holders: self.ledger().holders(),
         })

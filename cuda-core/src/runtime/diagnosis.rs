@@ -46,7 +46,7 @@ impl Device {
     }
 
     /// This crate's pools and reservations on the device, largest first. Unlike
-    /// [`Device::address_space`], it makes no driver call, so a running server may ask.
+    /// [`Device::address_space`], it makes no driver call.
     pub fn address_holders(&self) -> Result<Vec<AddressHolder>> {
         self.driver().check_process()?;
         Ok(self.gpu().ledger().holders())
@@ -54,8 +54,8 @@ impl Device {
 
     /// Measures the address space, and leaves nothing reserved.
     ///
-    /// It briefly reserves nearly all that is left, so under a tight limit it can make another
-    /// thread's allocation fail.
+    /// Under `ulimit -v` the figure is the kernel's. Otherwise the largest free range is found by
+    /// reserving it for a moment.
     ///
     /// ```
     /// # let device = cuda_test_utils::device();

@@ -13,6 +13,10 @@ fn leave_room(rig: &Rig, room: usize) {
     if let Some(machine) = rig.machine() {
         return machine.set_address_space_budget(limit);
     }
+    set_ulimit(limit);
+}
+
+fn set_ulimit(limit: usize) {
     let limit = libc::rlimit { rlim_cur: limit as _, rlim_max: limit as _ };
     // SAFETY: the pointer is valid.
     assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_AS, &limit) }, 0);
@@ -32,6 +36,20 @@ fn opening_a_device_and_allocating_adds_at_most_a_gibibyte() {
         let _buffer = stream.alloc::<u8>(KIB).unwrap();
         let added = rig.address_space().saturating_sub(before);
         assert!(added <= GIB, "{added} bytes were added");
+    });
+}
+
+#[test]
+fn measuring_under_a_ulimit_takes_no_addresses_from_other_threads() {
+    isolated(|| {
+        let rig = rig();
+        let device = rig.device();
+        let limit = 16 * 1024 * GIB;
+        set_ulimit(limit);
+        rig.calls().clear();
+        let headroom = device.address_space().unwrap().headroom.unwrap();
+        assert!((limit / 2..limit).contains(&headroom), "{headroom}");
+        assert_eq!(rig.calls().count_of("cuMemAddressReserve"), 0);
     });
 }
 

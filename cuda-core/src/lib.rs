@@ -30,12 +30,11 @@ pub use base::{
 pub use bytemuck::{self, Pod};
 pub use context::AddressSpace;
 pub use cuda_driver::{
-    self as driver, Access, Advice, ClusterScheduling, ComputeCapability, CopyHints,
+    self as driver, Access, AddressMode, Advice, ClusterScheduling, ComputeCapability, CopyHints,
     DeviceAttribute, DeviceId, DevicePtr, Dim3, Driver, FunctionAttribute as KernelAttribute,
     GpuProcess, HandleTypes, Interleave, L2Promotion, Limit, Location, ManagedAdvice, MemoryInfo,
-    NodeKind, NumaNode, Occupancy, ReusePolicy, StreamPriority, Swizzle, Uuid, Version,
+    NodeKind, NumaNode, Occupancy, ReusePolicy, Sampler, StreamPriority, Swizzle, Uuid, Version,
 };
-pub use cuda_driver::{AddressMode, Sampler};
 #[cfg(feature = "safetensors")]
 pub use ext::safetensors;
 #[cfg(target_os = "linux")]
@@ -44,12 +43,10 @@ pub use ext::{interop, record};
 pub use graph::{ChangeableNode, CopyNode, FillNode, Graph, GraphBuilder, LaunchNode, NodeInfo};
 pub use memory::{Allocation, Buffer, Deallocate, Frozen, MemoryResource, View, ViewMut};
 pub use ops::{
-    ArgumentList, CompileError, Compiled, Compiler, CopyThreads, DownloadFuture, Flag, Grid,
-    Indirect, Kernel, KernelArgument, KernelArguments, Linker, Module, Program, Rows, Target,
-    TensorArgument, TensorElement, TensorMap, TensorMapBuilder,
-};
-pub use ops::{
-    Array, ArrayBuilder, ArrayView, ArrayViewMut, Surface, Texel, Texture, TextureBuffer,
+    ArgumentList, Array, ArrayBuilder, ArrayView, ArrayViewMut, CompileError, Compiled, Compiler,
+    CopyThreads, DownloadFuture, Flag, Grid, Indirect, Kernel, KernelArgument, KernelArguments,
+    Linker, Module, Program, Rows, Surface, Target, TensorArgument, TensorElement, TensorMap,
+    TensorMapBuilder, Texel, Texture, TextureBuffer,
 };
 #[cfg(feature = "compile-cache")]
 pub use ops::{CompileCache, CompileCacheStats};

@@ -187,7 +187,8 @@ impl Driver {
         closing::first_error(|| drop(owner))
     }
 
-    /// Like [`Driver::close`], and also takes an error from [`Driver::raise_drop_error`].
+    /// For cuda-core. Like [`Driver::close`], and also takes an error from [`Driver::raise_drop_error`].
+    #[doc(hidden)]
     pub fn close_any<T>(owner: T) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
         closing::catch(closing::Takes::AllErrors, || drop(owner)).map_or(Ok(()), Err)
     }

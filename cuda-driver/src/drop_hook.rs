@@ -87,7 +87,8 @@ impl Driver {
         }
     }
 
-    /// Like [`Driver::report_drop_error`], for an error that [`Driver::close_any`] may return.
+    /// For cuda-core. Like [`Driver::report_drop_error`], for an error that [`Driver::close_any`] may return.
+    #[doc(hidden)]
     #[cold]
     pub fn raise_drop_error(&self, error: Box<dyn StdError + Send + Sync>) {
         let left = if error.is::<Error>() { Some(error) } else { closing::divert(error) };
@@ -101,6 +102,7 @@ impl Driver {
 /// errors are reported when the thread's last one of these is dropped.
 #[derive(Debug)]
 #[must_use]
+#[doc(hidden)]
 pub struct PostponedErrors(PhantomData<*const ()>);
 
 impl PostponedErrors {

@@ -10,7 +10,7 @@ use crate::support::Geometry::{self, ByIndex, Line, Lines, Plane, Planes, Volume
 use crate::support::{Outcome, Probes, assert_refused, ramp, ramp_array};
 
 fn past_edges(address: AddressMode) -> Sampler {
-    Sampler::nearest().normalized().address(address)
+    Sampler::nearest().normalized().address_mode(address)
 }
 
 #[rstest]
@@ -22,7 +22,7 @@ fn past_edges(address: AddressMode) -> Sampler {
 #[case(&[8], past_edges(AddressMode::Clamp), Line, [1.3, 0.0, 0.0], 7.0)]
 #[case(&[8], past_edges(AddressMode::Wrap), Line, [1.3, 0.0, 0.0], 2.0)]
 #[case(&[8], past_edges(AddressMode::Mirror), Line, [1.3, 0.0, 0.0], 5.0)]
-#[case(&[8], Sampler::nearest().address(AddressMode::Border), Line, [9.0, 0.0, 0.0], 0.0)]
+#[case(&[8], Sampler::nearest().address_mode(AddressMode::Border), Line, [9.0, 0.0, 0.0], 0.0)]
 fn a_sampler_filters_and_addresses(
     #[case] shape: &[usize],
     #[case] sampler: Sampler,
@@ -82,7 +82,7 @@ fn a_sampler_that_would_be_ignored_is_refused() -> Outcome {
     let mipmap = Array::<u8>::builder(&stream, &[4, 4]).levels(2).build()?;
     let words = Array::<u32>::builder(&stream, &[4]).build()?;
     let table = TextureBuffer::new(&stream, stream.device(), stream.zeros::<f32>(64)?)?;
-    let wrap = Sampler::nearest().address(AddressMode::Wrap);
+    let wrap = Sampler::nearest().address_mode(AddressMode::Wrap);
     assert_refused(mipmap.texture(Sampler::nearest()), InvalidArgument, "mipmaps need");
     assert_refused(mipmap.level(0)?.texture(wrap), InvalidArgument, "Wrap and Mirror need");
     assert_refused(

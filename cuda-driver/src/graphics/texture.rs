@@ -49,7 +49,7 @@ impl Sampler {
     }
 
     /// Sets what lies past the edges, in every dimension.
-    pub fn address(self, address: AddressMode) -> Self {
+    pub fn address_mode(self, address: AddressMode) -> Self {
         Self { address, ..self }
     }
 

@@ -31,7 +31,7 @@ mod linux {
     use std::time::{Duration, Instant};
 
     use clap::Parser;
-    use cuda_core::safetensors::{Checkpoint, Dtype, Tensor, Weights};
+    use cuda_core::safetensors::{Dtype, Tensor, Weights};
     use cuda_core::share::Export;
     use cuda_core::{HandleTypes, MIB, Stream};
     use cuda_test_utils::TestDriver;
@@ -78,7 +78,7 @@ mod linux {
         save_model(file.path(), options.mib.get() as usize * MIB)?;
         let mut weights = Weights::builder(stream.device())
             .exportable(HandleTypes::FILE_DESCRIPTOR)
-            .load(&Checkpoint::open(&file)?)?;
+            .load(&file)?;
         // No worker needs it.
         file.close()?;
         let export = weights.export()?;

@@ -57,7 +57,7 @@ fn load_and_save(checkpoint: &Checkpoint, path: &Path) -> Result<()> {
     }
     let driver = TestDriver::from_env()?;
     let stream = driver.open(0)?.new_stream()?;
-    let tensors = Loader::new(&stream).load_checkpoint(checkpoint)?;
+    let tensors = Loader::new(&stream).load(checkpoint)?;
     let contents = tensors.values().map(|tensor| stream.download(tensor.bytes()));
     let contents = contents.collect::<cuda_core::Result<Vec<_>>>()?;
     let mut views = Vec::new();

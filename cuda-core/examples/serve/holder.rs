@@ -6,7 +6,7 @@ use std::io::Write;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 
-use cuda_core::safetensors::{Checkpoint, Tensor, Weights};
+use cuda_core::safetensors::{Tensor, Weights};
 use cuda_core::share::Export;
 use cuda_core::{Device, HandleTypes, Stream};
 
@@ -21,7 +21,7 @@ pub(super) fn hold(
     out: &mut impl Write,
 ) -> Result<()> {
     let builder = Weights::builder(device).exportable(HandleTypes::FILE_DESCRIPTOR);
-    let mut weights = builder.load(&Checkpoint::open(folder)?)?;
+    let mut weights = builder.load(folder)?;
     let export = weights.export()?;
     let listener = UnixListener::bind(socket).map_err(|error| {
         format!("{}: {error}; if an earlier holder has left it, remove it", socket.display())

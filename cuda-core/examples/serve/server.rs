@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
-use cuda_core::safetensors::{self, Checkpoint};
+use cuda_core::safetensors;
 use cuda_core::{Arena, Device, HostBackup, PagePool, SleepContents};
 use cuda_test_utils::TestDriver;
 
@@ -50,7 +50,7 @@ fn weights_from(device: &Device, source: Source<'_>) -> Result<(Weights, WeightM
     let (config, tensors, memory) = match source {
         Source::Folder(folder) => {
             let config = config_in(folder)?;
-            let loaded = safetensors::Weights::builder(device).load(&Checkpoint::open(folder)?)?;
+            let loaded = safetensors::Weights::builder(device).load(folder)?;
             (config, loaded.tensors().clone(), WeightMemory::Loaded(loaded))
         }
         #[cfg(target_os = "linux")]

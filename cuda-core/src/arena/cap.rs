@@ -1,4 +1,4 @@
-//! An arena's cap, which a device's default arena shares with its heap of graphs' temporaries.
+//! An arena's cap, which it may share with a heap of graphs' temporaries, and with weights.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
@@ -13,7 +13,7 @@ use crate::context::{Cache, Entered, push_weak, wait_for_all};
 #[derive(Debug)]
 pub(super) struct SharedCap {
     books: Mutex<CapBooks>,
-    /// A copy of the limit, so that a miss that maps nothing takes no second lock.
+    /// What claims leave of the limit. It is a copy, so that a miss that maps nothing takes no second lock.
     limit: AtomicUsize,
 }
 
@@ -21,6 +21,19 @@ pub(super) struct SharedCap {
 struct CapBooks {
     cap: Cap,
     arenas: Vec<Weak<ArenaInner>>,
+    /// The bytes of all claims, and of those among them that wait for room and are not yet charged.
+    claimed: usize,
+    asked: usize,
+}
+
+impl CapBooks {
+    fn limit_for_arenas(&self) -> usize {
+        self.cap.limit().map_or(usize::MAX, |limit| limit.saturating_sub(self.claimed))
+    }
+
+    fn room_for_arenas(&self) -> usize {
+        self.cap.room().saturating_sub(self.asked)
+    }
 }
 
 /// One arena's part of what counts against its cap.
@@ -32,7 +45,8 @@ pub(super) struct Reserved {
 
 impl SharedCap {
     pub(super) fn new(limit: Option<usize>) -> Arc<Self> {
-        let books = Mutex::new(Rank::Ledger, CapBooks { cap: Cap::new(limit), arenas: Vec::new() });
+        let books = CapBooks { cap: Cap::new(limit), arenas: Vec::new(), claimed: 0, asked: 0 };
+        let books = Mutex::new(Rank::Ledger, books);
         Arc::new(Self { books, limit: limit.unwrap_or(usize::MAX).into() })
     }
 
@@ -40,7 +54,7 @@ impl SharedCap {
         push_weak(&mut self.books.lock().arenas, Arc::downgrade(arena));
     }
 
-    /// `usize::MAX` if there is none.
+    /// What the arenas may hold, or `usize::MAX` if there is no cap.
     #[inline]
     pub(super) fn limit(&self) -> usize {
         self.limit.load(Relaxed)
@@ -54,12 +68,54 @@ impl SharedCap {
             return Err(books.cap.used());
         }
         books.cap = lowered;
-        self.limit.store(bytes, Relaxed);
+        self.limit.store(books.limit_for_arenas(), Relaxed);
         Ok(())
     }
 
-    fn arenas(&self) -> Vec<Arc<ArenaInner>> {
+    pub(super) fn arenas(&self) -> Vec<Arc<ArenaInner>> {
         self.books.lock().arenas.iter().filter_map(Weak::upgrade).collect()
+    }
+}
+
+/// The steps of a [`Claim`](super::Claim).
+#[cfg(feature = "safetensors")]
+impl SharedCap {
+    /// Keeps the arenas from growing into `bytes`, unless other claims leave less than that.
+    pub(super) fn ask(&self, bytes: usize) -> bool {
+        let mut books = self.books.lock();
+        let fits = bytes <= books.limit_for_arenas() && books.claimed.checked_add(bytes).is_some();
+        if fits {
+            books.claimed += bytes;
+            books.asked += bytes;
+            self.limit.store(books.limit_for_arenas(), Relaxed);
+        }
+        fits
+    }
+
+    /// Charges what was asked for, or fails with what the cap lacks for it.
+    pub(super) fn grant(&self, bytes: usize) -> Result<(), usize> {
+        let mut books = self.books.lock();
+        if !books.cap.charge(bytes) {
+            return Err(bytes - books.cap.room());
+        }
+        books.asked -= bytes;
+        Ok(())
+    }
+
+    pub(super) fn end_claim(&self, bytes: usize, is_granted: bool) {
+        let mut books = self.books.lock();
+        if is_granted {
+            books.cap.refund(bytes);
+        } else {
+            books.asked -= bytes;
+        }
+        books.claimed -= bytes;
+        self.limit.store(books.limit_for_arenas(), Relaxed);
+    }
+
+    pub(super) fn usage_of_claims(&self) -> crate::base::Usage {
+        let books = self.books.lock();
+        crate::base::Usage { live: books.claimed, cap: books.cap.limit(), ..Default::default() }
     }
 }
 
@@ -99,21 +155,22 @@ impl Reserved {
         }
     }
 
-    /// What the other arenas under the cap hold. It is zero while there is no limit.
+    /// What claims and the other arenas under the cap hold. It is zero while there is no limit.
     pub(super) fn used_by_others(&self) -> usize {
-        let cap = self.cap.books.lock().cap;
-        cap.limit().map_or(0, |_| cap.used() - self.own)
+        let books = self.cap.books.lock();
+        books.cap.limit().map_or(0, |_| books.cap.used() - self.own + books.asked)
     }
 
     /// Another arena may take some of this at any time.
     pub(super) fn room(&self) -> usize {
-        self.cap.books.lock().cap.room()
+        self.cap.books.lock().room_for_arenas()
     }
 
     /// Counts `bytes` if they fit, and says whether they did.
     #[must_use]
     pub(super) fn charge(&mut self, bytes: usize) -> bool {
-        let fits = self.cap.books.lock().cap.charge(bytes);
+        let mut books = self.cap.books.lock();
+        let fits = bytes <= books.room_for_arenas() && books.cap.charge(bytes);
         if fits {
             self.own += bytes;
         }
@@ -171,7 +228,8 @@ impl Arena {
     /// used it has finished.
     ///
     /// The cap of [`Device::arena`](crate::Device::arena) also covers the temporaries of graphs that
-    /// have no cap or pool of their own. So it bounds all the buffers that name no resource.
+    /// have no cap or pool of their own, and `safetensors::Weights` that name no other arena. So it
+    /// bounds all the buffers that name no resource.
     ///
     /// ```
     /// use cuda_core::MIB;
@@ -184,7 +242,7 @@ impl Arena {
     /// # Errors
     /// The cap stays as it was after either of these:
     /// - [`ErrorKind::InvalidArgument`]: `bytes` is less than one granule.
-    /// - [`ErrorKind::InUse`]: buffers and graphs keep more than `bytes`.
+    /// - [`ErrorKind::InUse`]: buffers, graphs and weights keep more than `bytes`.
     pub fn set_cap(&self, bytes: usize) -> Result<()> {
         let entered = &self.gpu().enter()?;
         let cap = self.shared_cap();
@@ -209,7 +267,7 @@ impl Arena {
         }
         outcome.map_err(|held| {
             let problem = format!(
-                "buffers and graphs keep {held} bytes of the arena, which is over a cap of {bytes}; \
+                "buffers, graphs and weights keep {held} bytes, which is over a cap of {bytes}; \
                  drop some, or set the cap before allocating"
             );
             Error::of(ErrorKind::InUse, problem)

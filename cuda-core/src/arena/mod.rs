@@ -7,6 +7,8 @@ mod allocate;
 mod borrowers;
 mod builder;
 mod cap;
+#[cfg(feature = "safetensors")]
+mod claim;
 mod contention;
 mod graph_heap;
 mod graph_pool;
@@ -35,6 +37,8 @@ use std::fmt;
 use std::sync::Arc;
 
 pub use builder::ArenaBuilder;
+#[cfg(feature = "safetensors")]
+pub(crate) use claim::{ArenaCap, Claim};
 use cuda_driver::Access;
 pub(crate) use graph_heap::CaptureHeap;
 pub use graph_pool::{GraphPool, GraphPoolBuilder};

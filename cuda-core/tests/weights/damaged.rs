@@ -248,7 +248,7 @@ fn any_selection_of_any_shape_and_type_is_refused_or_gives_those_bits(
         cut += usize::from(is_cut);
         let tensors = match is_cut && cut % 8 == 0 {
             true => Weights::builder(stream.device()).load(&checkpoint)?.tensors().clone(),
-            false => Loader::new(&stream).load_checkpoint(&checkpoint)?,
+            false => Loader::new(&stream).load(&checkpoint)?,
         };
         let bit = |bytes: &[u8], at: usize| bytes[at / 8] >> (at % 8) & 1;
         let found = stream.download(tensors["a"].bytes())?;

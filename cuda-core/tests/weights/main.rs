@@ -2,6 +2,7 @@
 
 mod backup_sizes;
 mod backups;
+mod capped;
 mod damaged;
 mod elsewhere;
 mod folders;

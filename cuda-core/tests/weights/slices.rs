@@ -70,12 +70,12 @@ fn skipped_tensors_take_no_memory(stream: Fixture<Stream>) -> Result<()> {
         "b" => Selection::Skip,
         _ => range(1, 2..2),
     })?;
-    let loaded = Loader::new(&stream).resource(&arena).load_checkpoint(&chosen)?;
+    let loaded = Loader::new(&stream).resource(&arena).load(&chosen)?;
     assert!(loaded.keys().eq(["a", "c"]));
     assert_eq!(stream.download(loaded["a"].bytes())?, contents(&tensors[0]));
     assert_eq!((loaded["c"].shape(), arena.stats().live), (&[4, 0][..], 256));
     let none = checkpoint.select(|_| Selection::Skip)?;
-    assert!(Loader::new(&stream).load_checkpoint(&none)?.is_empty());
+    assert!(Loader::new(&stream).load(&none)?.is_empty());
     Ok(())
 }
 
@@ -103,7 +103,7 @@ fn random_slices_equal_those_of_the_reference(stream: Fixture<Stream>) -> Result
                 _ => Selection::Whole,
             })?;
         }
-        let loaded = Loader::new(&stream).load_checkpoint(&checkpoint)?;
+        let loaded = Loader::new(&stream).load(&checkpoint)?;
         assert_eq!(loaded["cut"].shape(), Vec::from_iter(ranges.iter().map(Range::len)));
         let found = stream.download(loaded["cut"].bytes())?;
         assert!(found == reference(&tensors[1], &ranges), "{ranges:?} of {shape:?} of {dtype:?}");
@@ -128,7 +128,7 @@ fn each_ranks_part_of_a_large_tensor_is_right(
     let checkpoint = Checkpoint::open(save(&folder, "a", &[tensor]))?;
     for index in 0..3 {
         let part = checkpoint.select(|_| rank(dimension, index, 3))?;
-        let loaded = Loader::new(&stream).load_checkpoint(&part)?;
+        let loaded = Loader::new(&stream).load(&part)?;
         let mut ranges = Vec::from_iter(shape.iter().map(|&extent| 0..extent));
         ranges[dimension] = index * shape[dimension] / 3..(index + 1) * shape[dimension] / 3;
         assert!(stream.download(loaded["a"].bytes())? == reference(&tensor, &ranges));
@@ -141,7 +141,7 @@ fn a_packed_type_is_cut_between_bytes(stream: Fixture<Stream>) -> Result<()> {
     let folder = tempfile::tempdir()?;
     let tensor = ("a", Dtype::F6_E2M3, &[2, 8][..]);
     let half = Checkpoint::open(save(&folder, "a", &[tensor]))?.select(|_| rank(1, 1, 2))?;
-    let loaded = Loader::new(&stream).load_checkpoint(&half)?;
+    let loaded = Loader::new(&stream).load(&half)?;
     let whole = contents(&tensor);
     assert_eq!(stream.download(loaded["a"].bytes())?, [&whole[3..6], &whole[9..]].concat());
     Ok(())
@@ -188,7 +188,7 @@ fn a_slice_reads_only_its_own_bytes(#[values(0, 1)] dimension: usize) {
         Loader::new(&stream).load(&path).unwrap();
         let before = bytes_read().unwrap();
         let part = Checkpoint::open(path).unwrap().select(|_| rank(dimension, 5, 8)).unwrap();
-        Loader::new(&stream).load_checkpoint(&part).unwrap();
+        Loader::new(&stream).load(&part).unwrap();
         let read = bytes_read().unwrap() - before;
         assert!((2 * MIB..2 * MIB + MIB / 8).contains(&read), "{read}");
     });
@@ -202,7 +202,7 @@ fn a_file_that_is_replaced_after_it_was_listed_is_refused(stream: Fixture<Stream
     let other = save(&folder, "b", &[("b", Dtype::U8, &[8])]);
     fs::File::options().write(true).open(&other)?.set_modified(path.metadata()?.modified()?)?;
     fs::rename(other, &path)?;
-    let error = Loader::new(&stream).load_checkpoint(&checkpoint).unwrap_err();
+    let error = Loader::new(&stream).load(&checkpoint).unwrap_err();
     assert_says(error, &["since the checkpoint was opened"]);
     Ok(())
 }

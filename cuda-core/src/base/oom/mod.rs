@@ -41,8 +41,8 @@ pub struct MemoryStats {
     /// The most that `live` has been since the peaks were reset. In an arena with several streams it
     /// is never too low, and is too high by at most 1/32 and 1 MiB.
     pub peak_live: usize,
-    /// Memory taken, in use or not. This is what an arena's cap limits, together with graphs'
-    /// temporaries in a device's default arena.
+    /// Memory taken, in use or not. This is what an arena's cap limits, together with the weights
+    /// and graphs' temporaries that share it.
     pub reserved: usize,
     /// The most that `reserved` has been since the peaks were reset.
     pub peak_reserved: usize,

@@ -24,7 +24,7 @@ use crate::base::{Error, Result};
 ///     _ => Selection::Skip,
 /// })?;
 /// println!("{} tensors, {} bytes", checkpoint.tensors().len(), checkpoint.size());
-/// let tensors = Loader::new(&stream).load_checkpoint(&checkpoint)?;
+/// let tensors = Loader::new(&stream).load(&checkpoint)?;
 /// # Ok::<(), cuda_core::Error>(())
 /// ```
 #[derive(Debug, Clone)]

@@ -2,11 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::path::Path;
 
-use super::host::Host;
 use super::read::{Check, Progress, read};
-use super::{Checkpoint, Tensor, TensorInfo};
+use super::{Checkpoint, CheckpointSource, Tensor, TensorInfo};
 use crate::base::{MIB, Result};
 use crate::memory::{Buffer, MemoryResource};
 use crate::runtime::Stream;
@@ -40,27 +38,18 @@ impl<'a> Loader<'a> {
         Self { progress: Some(Box::new(progress)), ..self }
     }
 
-    /// Loads all that [`Checkpoint::open`] finds at `path`: a file, an index of shards, or a folder. The
-    /// files have been read when it returns, and any stream may use the tensors.
+    /// Loads the checkpoint at a path, or one that is open. The files have been read when it returns,
+    /// and any stream may use the tensors.
     ///
     /// Small tensors share allocations of up to 64 MiB, each of which is freed with its last tensor.
     ///
     /// # Errors
-    /// A checkpoint that is incomplete or ambiguous, a damaged file, or too little memory. The message
-    /// names the file and the tensor, and nothing stays allocated.
+    /// Those of [`Checkpoint::open`], too little memory, or [`ErrorKind::Io`](crate::ErrorKind::Io) if a
+    /// file has changed since it was opened. The message names the file and the tensor, and nothing stays
+    /// allocated.
     #[track_caller]
-    pub fn load(self, path: impl AsRef<Path>) -> Result<BTreeMap<String, Tensor>> {
-        let checkpoint = Checkpoint::open_on(path.as_ref(), Host::Of(self.stream.driver()))?;
-        self.load_checkpoint(&checkpoint)
-    }
-
-    /// Like [`Loader::load`], for a checkpoint that is open, or what has been
-    /// [selected](Checkpoint::select) of it.
-    ///
-    /// # Errors
-    /// Also [`ErrorKind::Io`](crate::ErrorKind::Io) if a file has changed since it was opened.
-    #[track_caller]
-    pub fn load_checkpoint(mut self, checkpoint: &Checkpoint) -> Result<BTreeMap<String, Tensor>> {
+    pub fn load(mut self, source: impl CheckpointSource) -> Result<BTreeMap<String, Tensor>> {
+        let checkpoint = &source.open_for(self.stream.driver())?;
         self.stream.queue().check_runs()?;
         // The first error is the one to report.
         self.load_all(checkpoint).inspect_err(|_| _ = self.resource.trim())

@@ -31,6 +31,7 @@ mod shard;
 #[cfg(target_os = "linux")]
 mod share;
 mod slice;
+mod source;
 mod store;
 mod tensor;
 mod weights;
@@ -40,5 +41,6 @@ pub use checkpoint::Checkpoint;
 pub use info::TensorInfo;
 pub use loader::Loader;
 pub use slice::Selection;
+pub use source::CheckpointSource;
 pub use tensor::Tensor;
 pub use weights::{Weights, WeightsBuilder};

@@ -8,9 +8,10 @@ use std::sync::Arc;
 use cuda_driver::HandleTypes;
 
 use super::read::{Check, Checksums, Progress};
-use super::store::{Store, fill};
-use super::{Checkpoint, Tensor};
+use super::store::{Memory, Store, fill};
+use super::{Checkpoint, CheckpointSource, Tensor};
 use crate::alloc::VirtualBuffer;
+use crate::arena::{Arena, ArenaCap};
 use crate::base::{Error, ErrorKind, GIB, Result};
 use crate::memory::Frozen;
 use crate::runtime::Device;
@@ -22,18 +23,19 @@ const LARGEST_CHUNK: usize = GIB;
 /// A checkpoint in device memory of its own. It can sleep with no copy and wake from its files, take
 /// another checkpoint at the same addresses, and be shared with other processes.
 ///
+/// While awake it counts against the cap of [`Device::arena`], or [of another](WeightsBuilder::cap_of).
 /// Its tensors may outlive it. The memory is freed with the last of them, which waits for their readers.
 ///
 /// ```no_run
 /// use cuda_core::SleepContents;
-/// use cuda_core::safetensors::{Checkpoint, Weights};
+/// use cuda_core::safetensors::Weights;
 ///
 /// # let device = cuda_core::Device::open(0)?;
-/// let mut weights = Weights::builder(&device).load(&Checkpoint::open("steps/100")?)?;
+/// let mut weights = Weights::builder(&device).load("steps/100")?;
 /// let embedding = weights.tensors()["wte.weight"].elements::<f32>()?;
 ///
 /// weights.sleep(SleepContents::Discard)?;
-/// weights.wake_from(&Checkpoint::open("steps/200")?)?;
+/// weights.wake_from("steps/200")?;
 /// // `embedding`, and each graph that reads it, now have the new values.
 /// # Ok::<(), cuda_core::Error>(())
 /// ```
@@ -51,6 +53,7 @@ static_assertions::assert_impl_all!(Weights: Send, Sync);
 #[must_use]
 pub struct WeightsBuilder<'a> {
     device: &'a Device,
+    arena: Option<&'a Arena>,
     label: Arc<str>,
     handle_types: HandleTypes,
     progress: Option<Progress<'a>>,
@@ -60,6 +63,12 @@ impl<'a> WeightsBuilder<'a> {
     /// What [`Device::memory_report`] and out-of-memory errors call them. The default is "weights".
     pub fn label(self, label: impl Into<Arc<str>>) -> Self {
         Self { label: label.into(), ..self }
+    }
+
+    /// Counts them against `arena`'s cap, and not that of [`Device::arena`]. The arena releases idle
+    /// memory to make room for a load or a wake. They sleep apart from it, and are not in its figures.
+    pub fn cap_of(self, arena: &'a Arena) -> Self {
+        Self { arena: Some(arena), ..self }
     }
 
     /// Lets them be exported in these ways.
@@ -72,26 +81,30 @@ impl<'a> WeightsBuilder<'a> {
         Self { progress: Some(Box::new(progress)), ..self }
     }
 
-    /// Loads `checkpoint` on a stream of its own, and waits for that.
+    /// Loads the checkpoint at a path, or one that is open, on a stream of its own, and waits for that.
     ///
     /// # Errors
-    /// The device has too little memory, or a file has changed since it was opened. Nothing stays
-    /// allocated.
-    pub fn load(mut self, checkpoint: &Checkpoint) -> Result<Weights> {
+    /// Those of [`Checkpoint::open`]; the cap or the device has too little room; or a file has changed
+    /// since it was opened. Nothing stays allocated.
+    pub fn load(mut self, source: impl CheckpointSource) -> Result<Weights> {
+        let checkpoint = source.open_for(self.device.driver())?;
+        let arena = self.arena.map_or_else(|| self.device.arena(), Ok)?;
+        let cap = ArenaCap::of(arena, self.device.gpu())?;
         let bytes = checkpoint.padded_size();
         // Equal chunks, so that the last is not mostly empty.
         let chunks = bytes.div_ceil(LARGEST_CHUNK).max(1);
-        let mut buffer = VirtualBuffer::builder(&self.device.new_stream()?)
+        let buffer = VirtualBuffer::builder(&self.device.new_stream()?)
             .reserve_elements(bytes)
             .chunk_size(bytes.div_ceil(chunks).max(1))
             .exportable(self.handle_types)
             .label(self.label)
             .build()?;
-        buffer.grow(bytes)?;
+        let mut mapped = Memory::map(buffer, bytes, cap)?;
         let mut checksums = Checksums::default();
-        fill(&mut buffer, checkpoint, self.progress.as_mut(), Check::Recording(&mut checksums))?;
+        let check = Check::Recording(&mut checksums);
+        fill(&mut mapped.buffer, &checkpoint, self.progress.as_mut(), check)?;
 
-        let (store, memory) = Store::new(buffer)?;
+        let (store, memory) = Store::new(mapped)?;
         let mut tensors = BTreeMap::new();
         for info in checkpoint.tensors() {
             tensors.insert(info.name.clone(), Tensor::at(&memory, info.place, info)?);
@@ -99,7 +112,7 @@ impl<'a> WeightsBuilder<'a> {
         if let Some(progress) = &mut self.progress {
             progress(checkpoint.size(), checkpoint.size());
         }
-        Ok(Weights { tensors, memory, store, checkpoint: checkpoint.clone(), checksums })
+        Ok(Weights { tensors, memory, store, checkpoint, checksums })
     }
 }
 
@@ -107,7 +120,13 @@ impl Weights {
     /// Options for weights on `device`.
     pub fn builder(device: &Device) -> WeightsBuilder<'_> {
         let handle_types = HandleTypes::default();
-        WeightsBuilder { device, label: "weights".into(), handle_types, progress: None }
+        WeightsBuilder {
+            device,
+            arena: None,
+            label: "weights".into(),
+            handle_types,
+            progress: None,
+        }
     }
 
     /// The tensors by name. Any stream may use them.
@@ -144,7 +163,8 @@ impl Weights {
     ///
     /// # Errors
     /// [`ErrorKind::Io`] if a file has gone, or a tensor's checksum is no longer the one that it was
-    /// loaded with. After any error they are still asleep, and a later call may succeed.
+    /// loaded with. [`ErrorKind::OutOfMemory`] if the cap or the device has no room. After any error they
+    /// are still asleep, and a later call may succeed.
     pub fn wake(&mut self) -> Result<()> {
         if self.store.is_saved() {
             return self.store.wake(None);
@@ -167,8 +187,8 @@ impl Weights {
     /// # Errors
     /// [`ErrorKind::InvalidArgument`] if the tensors differ, and [`ErrorKind::InUse`] if the weights are
     /// awake. After any error nothing has changed, and [`Weights::wake`] gives the earlier values.
-    pub fn wake_from(&mut self, checkpoint: &Checkpoint) -> Result<()> {
-        let checkpoint = checkpoint.laid_out_like(&self.checkpoint)?;
+    pub fn wake_from(&mut self, source: impl CheckpointSource) -> Result<()> {
+        let checkpoint = source.open_for(self.store.driver())?.laid_out_like(&self.checkpoint)?;
         if !self.is_asleep() {
             let problem = "the weights are awake; put them to sleep before they take other values";
             return Err(Error::of(ErrorKind::InUse, problem));

@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use cuda_core::safetensors::{Checkpoint, Weights};
+use cuda_core::safetensors::Weights;
 use cuda_core::share::Export;
 use cuda_core::{GIB, HandleTypes, MIB, Stream};
 
@@ -26,7 +26,7 @@ pub(super) fn run(bench: &Bench, folder: &Path) -> Result<()> {
     let path = folder.join("held");
     Matrices { bytes, shape }.write_ends(&path, 1)?;
     let builder = Weights::builder(&bench.device).exportable(HandleTypes::FILE_DESCRIPTOR);
-    let export = builder.load(&Checkpoint::open(&path)?)?.export()?;
+    let export = builder.load(&path)?.export()?;
     let attach = Subject::batched("ferrule", |_| {
         let (here, there) = UnixStream::pair()?;
         export.send(&here)?;

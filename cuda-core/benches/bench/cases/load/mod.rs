@@ -69,7 +69,7 @@ fn cached(bench: &Bench, path: &Path, case: &dyn Fn(&str) -> String, unit: Unit)
     let part =
         |part: Selection| Subject::batched("ferrule", move |_| load(stream, path, part.clone()));
     let as_weights = Subject::batched("ferrule", |_| load_weights(bench, path));
-    let mut weights = Weights::builder(&bench.device).load(&Checkpoint::open(path)?)?;
+    let mut weights = Weights::builder(&bench.device).load(path)?;
     let wake = Subject::batched("ferrule", |_| {
         weights.sleep(SleepContents::Discard)?;
         let start = after_a_pause();
@@ -98,7 +98,7 @@ fn load(stream: &Stream, path: &Path, part: Selection) -> Result<Duration> {
     let arena = Arena::builder(stream.device()).build()?;
     let start = after_a_pause();
     let checkpoint = Checkpoint::open(path)?.select(|_| part.clone())?;
-    let tensors = Loader::new(stream).resource(&arena).load_checkpoint(&checkpoint)?;
+    let tensors = Loader::new(stream).resource(&arena).load(&checkpoint)?;
     stream.synchronize()?;
     let taken = start.elapsed();
     check(stream, &tensors).map(|()| taken)
@@ -106,7 +106,7 @@ fn load(stream: &Stream, path: &Path, part: Selection) -> Result<Duration> {
 
 fn load_weights(bench: &Bench, path: &Path) -> Result<Duration> {
     let start = after_a_pause();
-    let weights = Weights::builder(&bench.device).load(&Checkpoint::open(path)?)?;
+    let weights = Weights::builder(&bench.device).load(path)?;
     let taken = start.elapsed();
     check(&bench.stream, weights.tensors()).map(|()| taken)
 }

@@ -162,7 +162,7 @@ impl Compiler {
     /// 1. The file or folder in `FERRULE_NVRTC_PATH`. If that is set, nothing else is tried.
     /// 2. The loader's search path.
     /// 3. The toolkit at `CUDA_PATH`, `CUDA_HOME`, `CONDA_PREFIX` or `/usr/local/cuda`.
-    /// 4. NVIDIA's wheels, in `PYTHONPATH`, the active environment, or a Python on `PATH`.
+    /// 4. NVIDIA's wheels, in `PYTHONPATH`, the active environment, `~/.local` or a Python on `PATH`.
     ///
     /// Neither this nor compiling with the result initialises CUDA, so the process may still fork.
     ///

@@ -71,6 +71,10 @@ fn a_capped_pool_reserves_in_proportion_to_its_cap() {
 fn the_default_pool_is_found_where_the_bare_lookup_fails() {
     isolated(|| {
         let (rig, device, stream) = setup();
+        require!(
+            rig.machine().is_some(),
+            "a pool's destruction with a free queued can crash the driver"
+        );
         let context = device.context();
         leave_room(&rig, 3 * total(&device));
         // uncapped-pool-ok: it is what takes the room

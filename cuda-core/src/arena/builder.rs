@@ -146,12 +146,17 @@ impl Arena {
 impl ArenaHandle {
     /// For graphs' temporaries. It asks nothing of its streams while they capture.
     ///
-    /// With no cap of its own, it is under that of the device's default arena.
+    /// It sleeps with the device's default arena, and with no cap of its own it is under that one's.
     pub(crate) fn for_graphs(device: &Device, cap: Option<usize>) -> Result<Self> {
         let builder = ArenaBuilder { cap, ..Arena::builder(device) };
-        match cap {
-            Some(_) => builder.build_for_graphs(Mode::Graphs),
-            None => builder.build_heaps(Mode::Graphs, device.arena()?.shared_cap().clone()),
+        let default = device.arena()?;
+        let heap = match cap {
+            Some(_) => builder.build_for_graphs(Mode::Graphs)?,
+            None => builder.build_heaps(Mode::Graphs, default.shared_cap().clone())?,
+        };
+        if let Backend::Heaps(default) = &default.backend {
+            default.graph_heaps.add(&heap);
         }
+        Ok(heap)
     }
 }

@@ -119,6 +119,11 @@ impl CaptureHeap {
         self.free.lock().note_heap(origin);
     }
 
+    /// Whether any branch has asked for memory.
+    pub(crate) fn is_used(&self) -> bool {
+        !self.free.lock().heaps.is_empty()
+    }
+
     /// For a capture that has ended. Returns its free memory that is in no heap.
     pub(super) fn finish(&self) -> Vec<(Region, Span)> {
         let free = std::mem::take(&mut *self.free.lock());

@@ -60,7 +60,7 @@ impl GraphShare {
                 state.space(region).add_idle(span);
             }
         }
-        state.kept_by_graphs += self.kept_bytes();
+        state.kept_by_graphs.extend(self.kept.iter().map(|(_, span)| span.clone()));
         drop(state);
         let listed = Arc::new(GraphReportLine { arena: self.arena.clone(), bytes: bytes as usize });
         arena.gpu.add_cache(self.listed.insert(listed), self.label.clone());
@@ -76,8 +76,8 @@ impl Drop for GraphShare {
         let arena = &self.arena;
         let mut state = arena.lock();
         state.graphs -= 1;
-        state.kept_by_graphs -= self.kept_bytes();
         for (region, span) in self.kept.drain(..) {
+            state.kept_by_graphs.remove(span.clone());
             state.space(region).add_idle(span);
         }
         drop(state);

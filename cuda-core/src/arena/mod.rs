@@ -13,6 +13,7 @@ mod contention;
 mod graph_heap;
 mod graph_pool;
 mod graph_share;
+mod graph_sleep;
 mod grow;
 mod handle;
 mod heap;
@@ -43,6 +44,7 @@ use cuda_driver::Access;
 pub(crate) use graph_heap::CaptureHeap;
 pub use graph_pool::{GraphPool, GraphPoolBuilder};
 pub(crate) use graph_share::GraphShare;
+pub(crate) use graph_sleep::SharedGraphHeap;
 pub(crate) use handle::ArenaHandle;
 pub(crate) use heap::Heap;
 pub(crate) use heaps::{Block, HeapSlot, HeapTable, Hit, SlotLease, StreamHeaps};
@@ -136,6 +138,9 @@ impl Arena {
     /// From the start of the call, allocating or using a buffer fails with [`ErrorKind::Asleep`];
     /// dropping one is fine. It waits for the operations that other threads have begun, and for the
     /// streams that have used the arena's memory.
+    ///
+    /// The temporaries of graphs that have no [`GraphPool`] sleep with [`Device::arena`]. Those that
+    /// are a graph's outputs are always saved.
     ///
     /// ```
     /// # let device = cuda_test_utils::device();

@@ -17,6 +17,11 @@ pub(super) fn asleep() -> Error {
 }
 
 impl ArenaState {
+    /// Whether or not they have memory.
+    fn chunk_bytes(&self) -> u64 {
+        self.spaces.iter().map(|space| space.chunks.bytes()).sum()
+    }
+
     /// Takes the mappings out, in address order, to be used with the lock open.
     fn take_mappings(&mut self) -> Vec<(Region, Mapping)> {
         let mut mappings = Vec::new();
@@ -48,12 +53,13 @@ impl ArenaState {
         runs
     }
 
-    /// What the chunks hold apart from free memory, in address order.
+    /// What the chunks hold apart from free memory and graphs' dropped temporaries, in address order.
     fn spans_in_use(&self, slot: HeapSlot) -> Vec<Span> {
         let mut in_use = Vec::new();
         for region in Region::ALL {
             let space = &self.spaces[region as usize];
             let mut idle = Vec::from_iter(space.idle.gaps(0).map(|gap| gap.span));
+            idle.extend(self.kept_by_graphs.iter().cloned());
             for heaps in self.borrowers.iter() {
                 let finished = heaps.timeline().finished();
                 heaps.with(slot, |heap| {
@@ -88,8 +94,10 @@ impl ArenaInner {
     pub(super) fn wake(&self) -> Result<()> {
         let Err(error) = self.sleep.wake(self) else { return Ok(()) };
         let entered = self.gpu.enter()?;
+        let of_graphs: u64 =
+            self.graph_heaps.asleep().iter().map(|it| it.lock().chunk_bytes()).sum();
         let mut state = self.lock();
-        let needed = state.spaces.iter().map(|space| space.chunks.bytes()).sum::<u64>();
+        let needed = state.chunk_bytes() + of_graphs;
         let shortage = state.shortage(self.mode, needed as usize);
         drop(state);
         // Only now, since the hook may sleep or wake something to make room.
@@ -98,10 +106,13 @@ impl ArenaInner {
 
     /// Drops the chunks that no live block touches.
     fn release_unused(&self, entered: &Entered) -> Result<()> {
-        if self.mode == Mode::GraphPool && self.lock().graphs > 0 {
+        let mut state = self.lock();
+        if state.graphs == 0 {
+            state.withdraw_all(self.slot, WORTH_WITHDRAWING, None);
+        } else if self.mode == Mode::GraphPool {
             return Ok(());
         }
-        self.lock().withdraw_all(self.slot, WORTH_WITHDRAWING, None);
+        drop(state);
         self.poll_parked(entered)?;
         self.release(entered, |_, idle| idle).map(drop)
     }
@@ -155,6 +166,7 @@ impl SleepingMemory for ArenaInner {
     }
 
     fn save(&self, entered: &Entered, keep: Keep<'_>) -> Result<Backup> {
+        self.graph_heaps.sleep()?;
         self.release_unused(entered)?;
         if keep.discards() {
             return Ok(Backup::default());
@@ -198,9 +210,9 @@ impl SleepingMemory for ArenaInner {
     }
 
     fn remap(&self, entered: &Entered, backup: &Backup) -> Result<()> {
-        if self.lock().unmapped_runs().is_empty() {
-            return Ok(());
-        }
-        self.map_and_restore(entered, backup)
+        self.graph_heaps.wake_with(|| {
+            let is_mapped = self.lock().unmapped_runs().is_empty();
+            if is_mapped { Ok(()) } else { self.map_and_restore(entered, backup) }
+        })
     }
 }

@@ -4,10 +4,12 @@ use std::sync::{Arc, Condvar};
 use std::time::Instant;
 
 use cuda_driver::{Access, DevicePtr, PhysicalMemory, PhysicalProperties};
+use rangemap::RangeSet;
 
 use super::borrowers::Borrowers;
 use super::cap::Reserved;
 use super::contention::Contention;
+use super::graph_sleep::GraphHeaps;
 use super::outgrowing::Outgrowing;
 use super::parking::ParkedSpan;
 use super::policy::Policy;
@@ -52,6 +54,7 @@ pub(crate) struct ArenaInner {
     pub(super) policy: Policy,
     pub(super) mode: Mode,
     pub(super) sleep: SleepState,
+    pub(super) graph_heaps: GraphHeaps,
     /// Shared by whoever may take chunks out of the state. A change of access needs them all there.
     pub(super) mappings: FairRwLock,
     /// Shared while a thread really is mapping or unmapping, so that a miss can wait for the outcome.
@@ -88,7 +91,7 @@ pub(super) struct ArenaState {
     pub(super) is_closed: bool,
     /// The graphs and open captures that use it, and the freed memory that they keep.
     pub(super) graphs: usize,
-    pub(super) kept_by_graphs: usize,
+    pub(super) kept_by_graphs: RangeSet<u64>,
     ledger: LedgerEntry,
     gpu: DeviceState,
     _slot: SlotLease,
@@ -116,7 +119,7 @@ impl ArenaInner {
             grants: vec![(gpu.location(), Access::ReadWrite)],
             is_closed: false,
             graphs: 0,
-            kept_by_graphs: 0,
+            kept_by_graphs: RangeSet::new(),
             ledger: gpu.ledger().enter(mode.name(), 0),
             gpu: gpu.clone(),
             _slot: lease,
@@ -130,6 +133,7 @@ impl ArenaInner {
             policy,
             mode,
             sleep: SleepState::new(gpu),
+            graph_heaps: GraphHeaps::default(),
             mappings: FairRwLock::default(),
             in_flight: FairRwLock::default(),
             reserving: Default::default(),
@@ -242,7 +246,8 @@ impl ArenaState {
         let MemoryStats { live, reserved, cap, .. } = self.stats();
         // While it sleeps, live buffers have no memory.
         let is_all_in_use = mode == Mode::GraphPool && self.graphs > 0;
-        let live = if is_all_in_use { reserved } else { reserved.min(live + self.kept_by_graphs) };
+        let kept = self.kept_by_graphs.iter().map(length).sum::<u64>() as usize;
+        let live = if is_all_in_use { reserved } else { reserved.min(live + kept) };
         let awaiting_free = self.parked_bytes() as usize;
         Usage { live, awaiting_free, cached: reserved.saturating_sub(live + awaiting_free), cap }
     }

@@ -7,7 +7,7 @@ use cuda_driver::{
 };
 
 use crate::alloc::DefaultResource;
-use crate::arena::ArenaHandle;
+use crate::arena::SharedGraphHeap;
 use crate::backing::Staging;
 use crate::base::{Error, ErrorKind, Mutex, Rank, Result};
 use crate::context::{DeferredDrop, DeviceState, DriverState, HostLink, WeakDeviceState};
@@ -34,7 +34,7 @@ pub(crate) struct MadeAtFirstUse {
     /// On some devices it is a pool, which opening a device must not make.
     pub(crate) default_resource: OnceLock<DefaultResource>,
     /// The arena of graphs' temporaries.
-    pub(crate) graph_heap: OnceLock<ArenaHandle>,
+    pub(crate) graph_heap: SharedGraphHeap,
     /// The kernel that steers conditional nodes.
     pub(crate) condition_setter: OnceLock<DeferredDrop<Function>>,
 }

@@ -6,6 +6,7 @@ mod host_slices;
 mod ordering;
 mod outside;
 mod pool;
+mod sleep;
 mod stand_ins;
 mod temporaries;
 mod waiting;

@@ -11,7 +11,7 @@ use crate::context::{DeferredDrop, Label};
 use crate::graph::conditional::Step;
 use crate::graph::exec::begin_capture;
 use crate::graph::resources::{Recorded, Resources, Shape};
-use crate::memory::{CapturedUses, NodeNumber, OpenBody, Replays};
+use crate::memory::{CapturedUses, NodeNumber, OpenBody, Replays, Token};
 use crate::runtime::Stream;
 
 /// Ends the driver's capture however the closure leaves.
@@ -44,9 +44,17 @@ pub(in crate::graph) fn record<R, E: From<Error>>(
             pool.token().declare(&session.root)?;
         }
         let outcome = session.capture.run_closure(|| work(&session.root));
+        let declared = match &temporaries {
+            // Dropped temporaries are no buffers of the graph's, so this is what a sleep finds.
+            Temporaries::Arena(arena) if outcome.is_ok() && session.capture.heap.is_used() => {
+                Token::new(session.capture.outside(), arena.gate().clone())
+                    .and_then(|token| token.declare(&session.root))
+            }
+            _ => Ok(()),
+        };
         let ended = session.end();
         let value = outcome?;
-        Ok((ended?, value))
+        Ok((ended.and_then(|recorded| declared.map(|()| recorded))?, value))
     })
 }
 

@@ -25,15 +25,7 @@ pub(crate) enum Temporaries {
 impl Temporaries {
     /// The arena that all the device's graphs share, unless they have a cap or a pool.
     pub(crate) fn shared(device: &Device) -> Result<Self> {
-        let shared = &device.made_at_first_use().graph_heap;
-        let arena = match shared.get() {
-            Some(arena) => arena,
-            None => {
-                let arena = ArenaHandle::for_graphs(device, None)?;
-                shared.get_or_init(|| arena)
-            }
-        };
-        Ok(Self::Arena(arena.clone()))
+        device.made_at_first_use().graph_heap.get(device).map(Self::Arena)
     }
 
     pub(crate) fn arena(&self) -> Option<&ArenaHandle> {

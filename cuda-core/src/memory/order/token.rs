@@ -9,7 +9,7 @@ use crate::context::Gate;
 use crate::memory::Allocation;
 use crate::runtime::Stream;
 
-/// Stands for memory that several graphs share, so that their replays are ordered.
+/// Stands for graphs' temporaries, so that replays are ordered with each other and with a sleep.
 #[derive(Debug)]
 pub(crate) struct Token(Allocation);
 

@@ -10,6 +10,7 @@ use bytemuck::Pod;
 use cuda_driver::{DeviceAttribute, DevicePtr, HostRegistration, RegisterFlags};
 
 use crate::base::{Error, ErrorKind, MemoryKind, Mutex, Rank, Rejected, Result, Shortage, Usage};
+use crate::context::Blocking;
 use crate::memory::{
     Allocation, Buffer, Extent, FreeWhen, Freed, Frozen, Owner, Readiness, View, ViewMut,
 };
@@ -285,6 +286,10 @@ impl<T, S> fmt::Debug for Registered<T, S> {
 }
 
 impl<S: Send + 'static> Owner for Storage<S> {
+    fn blocking(&self) -> Blocking {
+        if self.is_empty { Blocking::OnOwnWork } else { Blocking::OnDevice }
+    }
+
     fn free_when(&self) -> FreeWhen {
         if self.is_empty { FreeWhen::AtOnce } else { FreeWhen::Idle }
     }

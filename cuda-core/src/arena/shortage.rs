@@ -67,7 +67,8 @@ impl Miss<'_> {
                 continue;
             }
             if !work.is_empty()
-                && (self.follow_dropped()? || self.follow_streams(waiting.rivals_to_follow())?)
+                && (self.follow_dropped()?
+                    || self.follow_streams(waiting.streams_to_follow(&work))?)
             {
                 continue;
             }

@@ -3,7 +3,7 @@
 //! A later miss goes ahead if there is room for it beside the older ones, so a stuck stream delays only
 //! those who need its memory. If streams keep taking back what a waiter needs, it *holds back* all later
 //! misses until their work has drained. Neither lasts: the thread that is held up may be the one that must
-//! let that work run.
+//! let that work run. Work that a flag holds may be waiting for the miss's own thread.
 
 use std::time::{Duration, Instant};
 
@@ -14,8 +14,9 @@ use crate::context::{StreamId, Ticket, Tickets};
 
 /// How long a miss gives way to older ones, and how long a waiter first holds others back.
 const TURN_PATIENCE: Duration = Duration::from_secs(1);
-/// Each hold lasts twice as long as the last. After this many the waiter fails.
-const MOST_HOLDS: u32 = 4;
+/// Each hold lasts twice as long as the last, so any kernel drains in the end. Work that flags hold may
+/// never, and the waiter fails after this many holds for such work.
+const MOST_HOLDS_FOR_FLAGS: u32 = 4;
 /// Waiters that are in each other's way for this long have their streams wait instead.
 const RIVAL_PATIENCE: Duration = Duration::from_millis(20);
 /// Frees do not wake a miss that has given way, so it looks again this often.
@@ -87,6 +88,7 @@ pub(super) struct Waiting<'a> {
     found: Option<Tickets>,
     holding_since: Option<Instant>,
     expired_holds: u32,
+    expired_holds_for_flags: u32,
 }
 
 impl<'a> Waiting<'a> {
@@ -110,6 +112,7 @@ impl<'a> Waiting<'a> {
             found: None,
             holding_since: None,
             expired_holds: 0,
+            expired_holds_for_flags: 0,
         })
     }
 
@@ -136,7 +139,7 @@ impl<'a> Waiting<'a> {
             if left.is_zero() {
                 return Ok(());
             }
-            self.note_rivals(state.waiters.older_than(Some(self.id)));
+            self.note_rivals(state.waiters.older_than(Some(self.id)).map(|waiter| waiter.stream));
             if span.is_none() {
                 drop(state);
                 span = Some(slow_path!("wait", until = "older requests are served"));
@@ -146,19 +149,23 @@ impl<'a> Waiting<'a> {
         }
     }
 
-    fn note_rivals<'w>(&mut self, waiters: impl Iterator<Item = &'w Waiter>) {
-        for waiter in waiters {
-            if !self.rivals.contains(&waiter.stream) {
-                self.rivals.push(waiter.stream);
+    fn note_rivals(&mut self, streams: impl Iterator<Item = StreamId>) {
+        for stream in streams {
+            if !self.rivals.contains(&stream) {
+                self.rivals.push(stream);
             }
         }
     }
 
     /// The streams whose memory it should take by a wait on the GPU. Their work may not be able to run
-    /// until a thread in the queue has been served.
-    pub(super) fn rivals_to_follow(&mut self) -> &[StreamId] {
+    /// until a thread in the queue has been served. `work` is all that might make room.
+    pub(super) fn streams_to_follow(&mut self, work: &[Ticket]) -> &[StreamId] {
+        if work.iter().all(Ticket::is_held_by_flag) {
+            self.note_rivals(work.iter().map(Ticket::stream));
+        }
         let state = self.arena.lock();
-        self.note_rivals(state.waiters.queue.iter().filter(|waiter| waiter.is_giving_way));
+        let giving_way = state.waiters.queue.iter().filter(|waiter| waiter.is_giving_way);
+        self.note_rivals(giving_way.map(|waiter| waiter.stream));
         if self.elapsed() >= RIVAL_PATIENCE { &self.rivals } else { &[] }
     }
 
@@ -166,9 +173,11 @@ impl<'a> Waiting<'a> {
     /// back if streams that are making progress have enough. Says whether to go on waiting.
     pub(super) fn hold_back_if_passed_over(&mut self, miss: &Miss<'_>, room: u64) -> bool {
         let mut state = self.arena.lock();
-        let longest = TURN_PATIENCE * (1 << self.expired_holds);
+        let longest = TURN_PATIENCE * 2u32.saturating_pow(self.expired_holds);
         if self.holding_since.take_if(|since| since.elapsed() > longest).is_some() {
             self.expired_holds += 1;
+            let is_for_flag = state.parked.all_work().iter().any(Ticket::is_held_by_flag);
+            self.expired_holds_for_flags += u32::from(is_for_flag);
             self.found = None;
         }
         let found = self.found.get_or_insert_with(|| state.parked.all_work());
@@ -179,7 +188,7 @@ impl<'a> Waiting<'a> {
             && state.may_fit_after(drains, miss.size, room, self.arena.policy.granularity);
         state.waiters.get(self.id).holds_back = holds_back;
         self.holding_since = holds_back.then(|| self.holding_since.unwrap_or_else(Instant::now));
-        self.expired_holds < MOST_HOLDS
+        self.expired_holds_for_flags < MOST_HOLDS_FOR_FLAGS
     }
 
     /// For a wait that draining other streams cannot shorten.

@@ -5,7 +5,7 @@ use cuda_driver::{DevicePtr, PinnedFlags, PinnedMemory};
 #[cfg(target_os = "linux")]
 use super::pages::{RegisteredPages, register_new_pages};
 use crate::base::{KIB, Result};
-use crate::context::{DeviceState, Entered, Teardown};
+use crate::context::{Blocking, DeviceState, Entered, Teardown};
 
 /// Every slab starts on a multiple of this, which is what direct I/O asks of a buffer.
 pub(super) const PAGE: usize = 4 * KIB;
@@ -18,7 +18,11 @@ pub(crate) enum SlabMemory {
     Allocated(PinnedMemory),
 }
 
-impl Teardown for SlabMemory {}
+impl Teardown for SlabMemory {
+    fn blocking(&self) -> Blocking {
+        Blocking::OnDevice
+    }
+}
 
 impl SlabMemory {
     /// Pins `bytes`, which is not zero, if the host has them.

@@ -6,6 +6,7 @@ use std::sync::atomic::AtomicBool;
 use cuda_driver::Driver;
 
 use super::drop_queue::DropQueues;
+use super::flag_holds::FlagHolds;
 use super::host::HostClaims;
 use crate::memory::ReplayLock;
 
@@ -17,6 +18,7 @@ pub(crate) struct DriverState {
     pub(crate) replay_lock: ReplayLock,
     pub(super) host_claims: HostClaims,
     pub(super) drops: DropQueues,
+    pub(super) flag_holds: FlagHolds,
 }
 
 impl DriverState {
@@ -28,6 +30,7 @@ impl DriverState {
             replay_lock: ReplayLock::default(),
             host_claims: HostClaims::default(),
             drops: DropQueues::default(),
+            flag_holds: FlagHolds::default(),
         })
     }
 

@@ -79,7 +79,7 @@ impl<T: Teardown> Deferred for DeferredDrop<T> {
     }
 
     fn is_held_up(&self, entered: &Entered) -> bool {
-        T::is_held_up(self, entered)
+        T::is_held_up(self, entered) || self.state().device_wait_is_held(entered, self.blocking())
     }
 
     fn frees_memory(&self) -> bool {

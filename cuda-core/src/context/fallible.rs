@@ -4,11 +4,14 @@
 //! Each stream lists the work of this kind that it depends on: its own, and what it inherits when it
 //! waits for another stream's results. Its next wait reports a failure, once. From the first report
 //! on, no more streams inherit that failure, or a stream that nobody waits for would spread it forever.
+//!
+//! The lists also have [flag holds](super::flag_holds). Those never fail, and pass through every wait.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, OnceLock, Weak};
+use std::time::{Duration, Instant};
 
 use super::{Progress, Ticket, Timeline};
 use crate::base::{Epoch, Error, ErrorKind, Guard, Mutex, Rank, Result};
@@ -25,14 +28,39 @@ pub(crate) struct Fallible {
     is_reported: AtomicBool,
     /// A wait for the whole device reports it apart, since that may be another thread's.
     is_reported_by_device: AtomicBool,
+    /// For a flag hold, when a thread first had to wait for it.
+    awaited_since: Option<OnceLock<Instant>>,
 }
 
 impl Fallible {
     pub(crate) fn new() -> Arc<Self> {
+        Self::with(None)
+    }
+
+    pub(super) fn flag_hold() -> Arc<Self> {
+        Self::with(Some(OnceLock::new()))
+    }
+
+    fn with(awaited_since: Option<OnceLock<Instant>>) -> Arc<Self> {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let (outcome, end, is_reported, is_reported_by_device) = Default::default();
         let id = NEXT.fetch_add(1, Relaxed);
-        Arc::new(Self { id, outcome, end, is_reported, is_reported_by_device })
+        Arc::new(Self { id, outcome, end, is_reported, is_reported_by_device, awaited_since })
+    }
+
+    pub(super) fn is_flag_hold(&self) -> bool {
+        self.awaited_since.is_some()
+    }
+
+    /// The time since the first of these calls, for a flag hold.
+    pub(super) fn awaited_for(&self) -> Duration {
+        let since = self.awaited_since.as_ref();
+        since.map_or(Duration::ZERO, |since| since.get_or_init(Instant::now).elapsed())
+    }
+
+    pub(super) fn end(&self) -> Option<Ticket> {
+        let (timeline, epoch) = self.end.get()?;
+        Some(Ticket { timeline: timeline.upgrade()?, epoch: *epoch })
     }
 
     pub(crate) fn succeed(&self) {
@@ -56,10 +84,7 @@ impl Fallible {
     }
 
     pub(crate) fn has_succeeded(&self) -> bool {
-        let is_over = |(timeline, epoch): &(Weak<Timeline>, Epoch)| {
-            timeline.upgrade().is_some_and(|timeline| timeline.is_known_finished(*epoch))
-        };
-        (self.outcome.get().is_some() || self.end.get().is_some_and(is_over))
+        (self.outcome.get().is_some() || self.end().is_some_and(|end| end.is_known_finished()))
             && self.failure().is_none()
     }
 
@@ -160,6 +185,14 @@ impl Timeline {
     pub(crate) fn inherit_from(&self, earlier: &Ticket) {
         if earlier.stream() != self.id() && earlier.timeline.dependencies.has_any.load(Acquire) {
             self.depend_on(earlier.dependencies());
+        }
+    }
+
+    /// For a wait whose results are not used.
+    #[inline]
+    pub(super) fn inherit_flag_holds_from(&self, earlier: &Ticket) {
+        if earlier.timeline.dependencies.has_any.load(Acquire) {
+            self.depend_on(earlier.flag_holds());
         }
     }
 

@@ -5,6 +5,7 @@ use std::ops::Bound;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::flag_holds::held_by_flag;
 use super::{Entered, Progress, StreamId, Ticket, Timeline};
 use crate::base::{Backoff, Epoch, Result};
 
@@ -166,7 +167,7 @@ pub(crate) fn first_pending(
 }
 
 /// Returns when the first of `tickets` has finished, or soon anyway, since other threads may free
-/// what the caller needs. Says whether one has.
+/// what the caller needs. Says whether one has. It fails once flags have held them all for too long.
 pub(crate) fn wait_briefly(entered: &Entered, tickets: &[Ticket]) -> Result<bool> {
     const LONGEST: Duration = Duration::from_millis(2);
     let start = Instant::now();
@@ -179,6 +180,10 @@ pub(crate) fn wait_briefly(entered: &Entered, tickets: &[Ticket]) -> Result<bool
         }
         backoff.pause();
         if tickets.is_empty() || start.elapsed() >= LONGEST {
+            let stuck = tickets.iter().filter(|ticket| ticket.is_stuck()).count();
+            if stuck > 0 && stuck == tickets.len() {
+                return Err(held_by_flag("an allocation at the cap"));
+            }
             std::thread::yield_now();
             return Ok(false);
         }
@@ -186,7 +191,7 @@ pub(crate) fn wait_briefly(entered: &Entered, tickets: &[Ticket]) -> Result<bool
 }
 
 /// Says whether all of `tickets` finished within `patience`. It passes over a stream that cannot be
-/// asked, such as one that its owner is capturing.
+/// asked, such as one that its owner is capturing, and gives up on one that a flag has held for too long.
 pub(crate) fn wait_for_all(
     entered: &Entered,
     mut tickets: Vec<Ticket>,
@@ -196,7 +201,7 @@ pub(crate) fn wait_for_all(
     tickets.retain(|ticket| ticket.mark().is_ok());
     Backoff::until(|| {
         tickets.retain(|ticket| ticket.poll(entered).is_ok_and(|has_finished| !has_finished));
-        tickets.is_empty() || start.elapsed() >= patience
+        tickets.iter().all(Ticket::is_stuck) || start.elapsed() >= patience
     });
     tickets.is_empty()
 }

@@ -205,6 +205,7 @@ impl Queue {
         {
             self.raw().wait_event(&mark.event)?;
             mark.last_waiter.store(id.get(), Release);
+            self.timeline.inherit_flag_holds_from(earlier);
         }
         Ok(())
     }

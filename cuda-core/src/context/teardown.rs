@@ -4,6 +4,7 @@
 //! |---|---|
 //! | In a forked child | Nothing: the value is forgotten |
 //! | On the driver's thread, under a lock of ours, or if it is slow and inside a quick drop | The value joins a [queue](super::drop_queue) |
+//! | Where it would wait behind a [flag](super::flag_holds) | Likewise |
 //! | Anywhere else | It is dropped, in relaxed capture mode if it needs that |
 
 use std::fmt;
@@ -16,6 +17,17 @@ use super::drop_queue::is_in_quick_drop;
 use super::{DriverState, Entered, Ticket};
 use crate::base::{holds_leaf_lock, holds_lock};
 
+/// What a drop waits for, which decides whether a flag can hold it up.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Blocking {
+    /// Its [pending work](Teardown::pending_work), if any.
+    OnOwnWork,
+    /// That, and then the whole device, inside the driver.
+    OnDevice,
+    /// It is never left for a flag, since another process may free the memory once the drop returns.
+    AsPromised,
+}
+
 /// A value whose drop calls the driver.
 pub(crate) trait Teardown: Send + 'static {
     /// Whether the drop may wait, query or free, which ruins another library's global capture
@@ -25,6 +37,10 @@ pub(crate) trait Teardown: Send + 'static {
     /// Queued work that the drop would wait for. A deferred drop is left until that has finished.
     fn pending_work(&self, _: &Entered) -> Option<Ticket> {
         None
+    }
+
+    fn blocking(&self) -> Blocking {
+        Blocking::OnOwnWork
     }
 
     /// Whether anything else would hold the drop up now. It is then asked again later.
@@ -55,12 +71,38 @@ impl DriverState {
         debug_assert!(!holds_leaf_lock(), "a release build would drop this under the lock");
         if self.driver().is_forked() {
             std::mem::forget(value);
-        } else if !self.may_tear_down() || (is_in_quick_drop() && value.is_slow()) {
+        } else if !self.may_tear_down()
+            || (is_in_quick_drop() && value.is_slow())
+            || (self.may_have_flag_holds() && self.would_wait_for_flag(&value))
+        {
             self.postpone(value);
         } else if T::DISTURBS_CAPTURES {
             // If the mode cannot be set, the value goes with the closure, and reports its own errors.
             _ = self.driver().with_relaxed_capture(|| drop(value));
         }
+    }
+
+    /// To find out, it waits for the pending work that no flag holds, as the drop would.
+    #[cold]
+    fn would_wait_for_flag(&self, value: &impl Teardown) -> bool {
+        let entered = &self.enter_unchecked();
+        if value.blocking() == Blocking::AsPromised {
+            return false;
+        }
+        while let Some(work) = value.pending_work(entered) {
+            if work.is_held_by_flag() {
+                return true;
+            }
+            if work.wait(entered).is_err() {
+                break;
+            }
+        }
+        self.device_wait_is_held(entered, value.blocking())
+    }
+
+    pub(super) fn device_wait_is_held(&self, entered: &Entered, blocking: Blocking) -> bool {
+        blocking == Blocking::OnDevice
+            && self.flag_holds().iter().any(|hold| hold.still_holds(entered))
     }
 }
 
@@ -76,11 +118,8 @@ impl<T: Teardown> DeferredDrop<T> {
         Self { value: Some(value), state: state.clone() }
     }
 
-    /// Leaves the drop until the value's pending work has finished. Only drop `self` after this.
-    pub(crate) fn postpone(&mut self) {
-        if let Some(value) = self.value.take() {
-            self.state.postpone(value);
-        }
+    pub(super) fn state(&self) -> &DriverState {
+        &self.state
     }
 
     pub(super) fn driver(&self) -> &Driver {

@@ -80,11 +80,6 @@ impl Executable {
         Ok(gpu.deferred_drop(Self { exec, recorded, first: None, is_embedded: false }))
     }
 
-    /// Whether a replay may be held by a flag that has yet to be given its value.
-    pub(super) fn awaits_flag(&mut self) -> bool {
-        self.recorded.resources.get().flags.iter().any(FlagUse::may_be_blocked)
-    }
-
     pub(super) fn as_raw(&self) -> cuda_driver::sys::CUgraphExec {
         self.exec.as_raw()
     }
@@ -118,7 +113,7 @@ impl Executable {
                 // SAFETY: they are of the graph's own holdings.
                 unsafe { stream.check_grants(peer_uses)? };
             }
-            flags.iter().try_for_each(FlagUse::check_can_replay)?;
+            FlagUse::prepare_replay(flags, stream)?;
             for node in host_nodes.iter() {
                 node.expect_call(stream);
             }

@@ -63,10 +63,6 @@ impl Drop for Graph {
     fn drop(&mut self) {
         // First, since the last replay may be waiting for a signal that only another could give.
         self.offers.clear();
-        // This thread may be the one to store the value, or to drop the flag.
-        if self.executable.awaits_flag() {
-            self.executable.postpone();
-        }
     }
 }
 

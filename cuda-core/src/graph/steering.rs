@@ -2,11 +2,9 @@
 #![allow(unsafe_code)]
 
 use std::ffi::CStr;
-use std::sync::Arc;
 
 use cuda_driver::{
-    CaptureMode, Condition, DevicePtr, Function, Graph, GraphNode, LaunchConfig, Module,
-    StreamPriority,
+    CaptureMode, Condition, DevicePtr, Function, Graph, GraphNode, LaunchConfig, StreamPriority,
 };
 
 use super::capture::Capture;
@@ -14,7 +12,7 @@ use super::changeable::{BodyPiece, Changeables};
 use super::conditional::{ConditionalNode, Step};
 use super::exec::frontier;
 use crate::base::Result;
-use crate::context::{Entered, Need, Teardown};
+use crate::context::{Blocking, Entered, Need, Teardown};
 use crate::runtime::Stream;
 
 /// Sets a condition to the value of `word`. With `turns`, it counts there, and ends a loop at `most`.
@@ -57,7 +55,11 @@ SET:
     ret;
 }";
 
-impl Teardown for Function {}
+impl Teardown for Function {
+    fn blocking(&self) -> Blocking {
+        Blocking::OnDevice
+    }
+}
 
 /// For the conditional nodes of one capture's stream.
 pub(super) struct Steering<'s> {
@@ -74,9 +76,8 @@ impl<'s> Steering<'s> {
             return Ok(Self { stream, setter });
         }
         // SAFETY: the image is text with a NUL at its end.
-        let load = |context: &_| unsafe { Module::load_image(context, SETTER.to_bytes_with_nul()) };
+        let module = unsafe { gpu.load_module(SETTER.to_bytes_with_nul())? };
         let need = Need::unknown("a module");
-        let module = gpu.deferred_drop(Arc::new(gpu.with_recovery(need, load)?));
         let setter = gpu
             .deferred_drop(gpu.with_recovery(need, |_| module.function(c"ferrule_set_condition"))?);
         Ok(Self { stream, setter: slot.get_or_init(|| setter) })

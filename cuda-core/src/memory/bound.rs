@@ -9,7 +9,7 @@ use cuda_driver::DevicePtr;
 
 use super::{Allocation, Buffer, Extent, FreeWhen, Freed, Owner, Readiness};
 use crate::base::{Error, ErrorKind, MemoryKind, Result};
-use crate::context::{DeviceState, Entered, Teardown, Ticket, Tickets, first_pending};
+use crate::context::{Blocking, DeviceState, Entered, Teardown, Ticket, Tickets, first_pending};
 use crate::runtime::Stream;
 
 /// When the objects are dropped. It is after the work that uses them, either way.
@@ -29,6 +29,10 @@ struct Bound<V> {
 }
 
 impl<V: Send + Sync + 'static> Owner for Bound<V> {
+    fn blocking(&self) -> Blocking {
+        if self.release == Release::InDrop { Blocking::OnDevice } else { Blocking::OnOwnWork }
+    }
+
     fn free_when(&self) -> FreeWhen {
         if self.release == Release::InDrop { FreeWhen::Idle } else { FreeWhen::AtOnce }
     }

@@ -9,7 +9,7 @@ use crate::alloc::{BudgetAccount, PoolState};
 use crate::arena::Block;
 use crate::base::{Epoch, Result, close};
 use crate::context::{
-    Entered, Progress, Teardown, Ticket, Tickets, first_pending, last_of_each_stream,
+    Blocking, Entered, Progress, Teardown, Ticket, Tickets, first_pending, last_of_each_stream,
 };
 use crate::runtime::Stream;
 
@@ -44,6 +44,11 @@ pub(crate) trait Owner: Send + Sync + 'static {
     /// See [`Teardown::is_slow`].
     fn is_slow(&self) -> bool {
         self.free_when() == FreeWhen::Idle
+    }
+
+    /// See [`Teardown::blocking`].
+    fn blocking(&self) -> Blocking {
+        Blocking::OnOwnWork
     }
 
     /// Where the host reaches the host-visible allocation at `address`.
@@ -162,11 +167,13 @@ impl Memory {
             (block, owner) => {
                 let is_busy = !origin.timeline().is_known_finished(last_use);
                 let users = is_busy.then(|| Ticket::new(origin.timeline(), last_use));
-                Self { address, bytes, block, owner }.free_and_report(
-                    origin,
-                    None,
-                    users.as_slice(),
-                );
+                let waits = owner.as_ref().is_some_and(|it| it.free_when() == FreeWhen::Idle);
+                let memory = Self { address, bytes, block, owner };
+                if waits {
+                    PendingFree::start(memory, origin, None, users.into_iter().collect());
+                } else {
+                    memory.free_and_report(origin, None, users.as_slice());
+                }
             }
         }
     }
@@ -290,6 +297,10 @@ impl Teardown for PendingFree {
     fn pending_work(&self, entered: &Entered) -> Option<Ticket> {
         let waits = self.owner()?.free_when() == FreeWhen::Idle;
         first_pending(entered, self.users.iter().filter(|_| waits).cloned())
+    }
+
+    fn blocking(&self) -> Blocking {
+        self.owner().map_or(Blocking::OnOwnWork, |owner| owner.blocking())
     }
 
     fn is_slow(&self) -> bool {

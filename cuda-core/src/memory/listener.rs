@@ -10,7 +10,7 @@ use super::free::Memory;
 use super::{Devices, FreeWhen, Freed, Owner};
 use crate::alloc::{BudgetAccount, PoolState};
 use crate::base::Result;
-use crate::context::{DeferredDrop, DeviceState, Teardown};
+use crate::context::{Blocking, DeferredDrop, DeviceState, Teardown};
 
 /// It hears after the memory has gone back. If that has to be leaked, so is the listener.
 pub(crate) trait FreeListener: Send + Sync + 'static {
@@ -104,6 +104,10 @@ impl<L> Heard<L> {
 }
 
 impl<L: FreeListener> Owner for Heard<L> {
+    fn blocking(&self) -> Blocking {
+        self.owner.as_ref().map_or(Blocking::OnOwnWork, |owner| owner.blocking())
+    }
+
     fn free_when(&self) -> FreeWhen {
         self.owner.as_ref().map_or(FreeWhen::AtOnce, |owner| owner.free_when())
     }

@@ -10,6 +10,7 @@ use rustc_hash::FxHashMap;
 use super::{Allocation, Extent, FreeWhen, Freed, Owner, Readiness};
 use crate::backing::Lease;
 use crate::base::{MemoryKind, Mutex, Rank, Result};
+use crate::context::Blocking;
 use crate::runtime::Stream;
 
 /// Keeps memory valid by existing.
@@ -26,6 +27,15 @@ impl<T: Send + 'static> Owner for Held<T> {
 
     fn free(self: Arc<Self>, _: Freed<'_>) -> Result<()> {
         Ok(())
+    }
+
+    fn blocking(&self) -> Blocking {
+        let plain = [
+            TypeId::of::<DeviceMemory>(),
+            TypeId::of::<ManagedMemory>(),
+            TypeId::of::<PinnedMemory>(),
+        ];
+        if plain.contains(&TypeId::of::<T>()) { Blocking::OnDevice } else { Blocking::OnOwnWork }
     }
 
     fn host_address(&self, _: DevicePtr) -> DevicePtr {

@@ -123,6 +123,7 @@ impl SleepState {
         for ticket in &work {
             ticket.is_pending(entered);
         }
+        work.iter().try_for_each(|ticket| ticket.await_flag_holds(entered, "a sleep"))?;
         memory.wait_until_unused(entered)?;
         work.iter().try_for_each(|ticket| ticket.wait(entered))?;
         let saved = memory.save(entered, keep)?;

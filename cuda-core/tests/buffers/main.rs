@@ -9,6 +9,7 @@ mod failures;
 mod flags;
 mod fork;
 mod frozen;
+mod held_streams;
 mod limits;
 mod neighbours;
 mod ordering;

@@ -14,7 +14,7 @@ use cuda_driver::{Access, DeviceMemory, DevicePtr, MemoryPool};
 use super::header::Place;
 use super::{Export, ExportKind, Header, refused_as};
 use crate::base::{Error, MemoryKind, Mutex, Rank, Result, Shortage, close};
-use crate::context::{DeferredDrop, LedgerEntry, Teardown, pool_addresses};
+use crate::context::{Blocking, DeferredDrop, LedgerEntry, Teardown, pool_addresses};
 use crate::memory::{Allocation, Buffer, Extent, FreeWhen, Freed, Owner, Readiness};
 use crate::runtime::{Device, Stream};
 
@@ -218,6 +218,10 @@ impl Import {
 }
 
 impl Owner for DeferredDrop<ImportRef> {
+    fn blocking(&self) -> Blocking {
+        Blocking::AsPromised
+    }
+
     fn free_when(&self) -> FreeWhen {
         FreeWhen::Idle
     }

@@ -1,15 +1,31 @@
 //! Memory that another program shares by `cudaIpcGetMemHandle`, as PyTorch does.
 #![allow(unsafe_code)]
 
+use std::sync::Arc;
+
 use bytemuck::Pod;
 use cuda_driver::{ImportedMemory, ShareHandle};
 
 use crate::base::{Error, ErrorKind, MemoryKind, Result};
-use crate::context::Teardown;
-use crate::memory::{Allocation, Buffer, Extent, Readiness, byte_size};
+use crate::context::{Blocking, DeferredDrop, Teardown};
+use crate::memory::{Allocation, Buffer, Extent, FreeWhen, Freed, Owner, Readiness, byte_size};
 use crate::runtime::Stream;
 
 impl Teardown for ImportedMemory {}
+
+impl Owner for DeferredDrop<ImportedMemory> {
+    fn free_when(&self) -> FreeWhen {
+        FreeWhen::Idle
+    }
+
+    fn blocking(&self) -> Blocking {
+        Blocking::AsPromised
+    }
+
+    fn free(self: Arc<Self>, _: Freed<'_>) -> Result<()> {
+        Ok(())
+    }
+}
 
 /// PyTorch puts a version and one of these in front of its handles.
 const TORCH_PLAIN: u8 = b'c';
@@ -51,7 +67,7 @@ pub unsafe fn import_ipc<T: Pod>(
     let extent = Extent { address, bytes, kind: MemoryKind::Device };
     // SAFETY: the extent lies in the mapping, which lasts as long as `memory`.
     let allocation =
-        unsafe { Allocation::holding(stream.outside(), extent, address, Readiness::Idle, memory) };
+        unsafe { Allocation::owned(stream.outside(), extent, Readiness::Idle, Arc::new(memory)) };
     Buffer::from_allocation(allocation.listed_as("an imported buffer"), len)
 }
 

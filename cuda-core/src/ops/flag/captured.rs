@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::schedule::OfferedSignal;
 use super::{FlagOperation, FlagState};
-use crate::base::{Error, ErrorKind, Mutex, Rank, Result};
+use crate::base::{Mutex, Rank, Result};
 use crate::runtime::Stream;
 
 /// One wait or signal in a graph.
@@ -29,21 +29,10 @@ impl FlagUse {
         Self { flag: flag.clone(), operation }
     }
 
-    pub(crate) fn check_can_replay(&self) -> Result<()> {
-        if matches!(self.operation, FlagOperation::Wait(_)) && self.flag.schedule.lock().is_released
-        {
-            let problem = "the graph waits on a flag that has been dropped, and that nothing can \
-                           signal; keep a handle to the flag for as long as the graph is replayed";
-            return Err(Error::of(ErrorKind::Aborted, problem));
-        }
-        Ok(())
-    }
-
-    /// Whether it is a wait that some replay may be held in.
-    pub(crate) fn may_be_blocked(&self) -> bool {
-        let schedule = self.flag.schedule.lock_unless_forked(self.flag.word.gpu().driver());
-        matches!(self.operation, FlagOperation::Wait(_))
-            && schedule.is_ok_and(|it| it.has_blocked_wait())
+    /// Call just before a graph with these uses is launched on `stream`.
+    #[inline]
+    pub(crate) fn prepare_replay(uses: &[Self], stream: &Stream) -> Result<()> {
+        uses.iter().try_for_each(|it| it.flag.prepare(it.operation, stream))
     }
 
     /// Notes that a graph with these uses has just been launched on `stream`.
@@ -51,7 +40,7 @@ impl FlagUse {
     pub(crate) fn note_replay(uses: &[Self], stream: &Stream) {
         let replay = stream.timeline().ticket();
         for Self { flag, operation } in uses {
-            flag.schedule.lock().note_queued(*operation, replay.clone());
+            flag.schedule.lock().note_queued(*operation, replay.clone(), stream.gpu().shared());
         }
         // The event lets the flags forget the replay once it has finished.
         _ = replay.mark();

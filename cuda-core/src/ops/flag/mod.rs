@@ -12,7 +12,7 @@ pub(crate) use captured::{CapturedFlags, FlagUse, Offer};
 use schedule::{FlagOperation, Schedule};
 use word::Word;
 
-use crate::base::{Mutex, Rank, Result};
+use crate::base::{Error, ErrorKind, Mutex, Rank, Result};
 use crate::runtime::{Device, Stream};
 
 /// A counter that the host and streams share, with no driver call to read it. Clones are the same
@@ -20,7 +20,7 @@ use crate::runtime::{Device, Stream};
 ///
 /// If its last handle is dropped while a stream waits for a value that no queued signal and no graph
 /// can give it, the stream is released, and its next wait fails with
-/// [`ErrorKind::Aborted`](crate::ErrorKind::Aborted).
+/// [`ErrorKind::Aborted`].
 ///
 /// Unlike a buffer's, its uses are not ordered with each other, or a signal would queue behind the
 /// wait that needs it.
@@ -93,6 +93,10 @@ impl fmt::Debug for Flag {
 
 impl Stream {
     /// Queues a write of `value` to `flag`. In a capture, each replay writes it.
+    ///
+    /// # Errors
+    /// [`ErrorKind::InvalidArgument`] if the stream comes after a wait for this very value, which would
+    /// hold the signal forever.
     pub fn signal(&self, flag: &Flag, value: u32) -> Result<()> {
         self.use_flag(flag, FlagOperation::Signal(value))
     }
@@ -100,11 +104,9 @@ impl Stream {
     /// Holds later work back until `flag` has reached `value`. The comparison wraps, so a counter
     /// may run past `u32::MAX`, and must stay within 2³¹ of the value.
     ///
-    /// Nothing else knows what will release the wait, so it can deadlock:
-    /// - The GPU may run another stream's signal after it. Between streams, prefer an
-    ///   [`Event`](crate::Event), or queue the signal first.
-    /// - The thread that is to store the value must not wait for this stream first. Loading a
-    ///   module, a kernel's first launch and some drops wait for the whole device.
+    /// Until then, whatever waits for this stream waits for the flag too. The driver may run another
+    /// stream's later signal behind the wait, so between streams queue the signal first, or use an
+    /// [`Event`](crate::Event).
     pub fn wait_until(&self, flag: &Flag, value: u32) -> Result<()> {
         self.use_flag(flag, FlagOperation::Wait(value))
     }
@@ -114,9 +116,41 @@ impl Stream {
         if let Some(capture) = self.capture() {
             capture.admit_outer_node("a use of a flag")?;
         }
-        state.word.queue(self, operation, || match self.capture() {
+        let prepare = || self.capture().map_or_else(|| state.prepare(operation, self), |_| Ok(()));
+        state.word.queue(self, operation, prepare, || match self.capture() {
             Some(capture) => capture.flags.add(FlagUse::new(state, operation)),
-            None => state.schedule.lock().note_queued(operation, self.timeline().ticket()),
+            None => {
+                let work = self.timeline().ticket();
+                state.schedule.lock().note_queued(operation, work, self.gpu().shared());
+            }
         })
+    }
+}
+
+impl FlagState {
+    /// Call just before `operation` is queued on `stream` to run.
+    fn prepare(&self, operation: FlagOperation, stream: &Stream) -> Result<()> {
+        let earlier = stream.timeline().ticket();
+        let schedule = self.schedule.lock();
+        match operation {
+            FlagOperation::Wait(_) if schedule.is_released => Err(Error::of(
+                ErrorKind::Aborted,
+                "the graph waits on a flag that has been dropped, and that nothing can signal; keep \
+                 a handle to the flag for as long as the graph is replayed",
+            )),
+            FlagOperation::Wait(wanted) if !schedule.will_reach(wanted) => {
+                drop(schedule);
+                // Without this event, whatever needs the stream's earlier work would wait for the flag.
+                earlier.mark()
+            }
+            FlagOperation::Signal(value) if schedule.is_behind_its_wait(value, &earlier) => {
+                Err(Error::invalid(format!(
+                    "the signal of {value} could never run, since its stream comes after the wait for \
+                     that value, through a buffer, an event or memory that is reused at a cap; queue \
+                     the signal before the wait, or use an Event"
+                )))
+            }
+            _ => Ok(()),
+        }
     }
 }

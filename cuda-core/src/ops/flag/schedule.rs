@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use crate::context::{Fallible, Ticket};
+use crate::context::{DriverState, Fallible, Ticket};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum FlagOperation {
@@ -20,8 +20,33 @@ pub(super) struct OfferedSignal {
 }
 
 enum Queued {
-    Wait(u32, Ticket, Arc<Fallible>),
+    Wait(Wait),
     Signal(u32, Ticket),
+}
+
+struct Wait {
+    wanted: u32,
+    work: Ticket,
+    outcome: Arc<Fallible>,
+    /// Until a store or a signal that can run has met it.
+    hold: Option<Hold>,
+}
+
+/// Ends when it is dropped.
+struct Hold(Arc<Fallible>);
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        self.0.succeed();
+    }
+}
+
+impl Wait {
+    /// Whether `work` is known to come after it.
+    fn holds(&self, work: &Ticket) -> bool {
+        work.depends_on(&self.outcome)
+            || self.hold.as_ref().is_some_and(|it| work.depends_on(&it.0))
+    }
 }
 
 /// Its operations are in the order in which they were queued, and may have finished.
@@ -56,8 +81,8 @@ fn reaches(value: u32, wanted: u32) -> bool {
 
 impl Queued {
     fn ticket(&self) -> &Ticket {
-        let (Self::Wait(_, ticket, _) | Self::Signal(_, ticket)) = self;
-        ticket
+        let (Self::Wait(Wait { work, .. }) | Self::Signal(_, work)) = self;
+        work
     }
 
     fn signal(&self) -> Option<(u32, &Ticket)> {
@@ -65,7 +90,11 @@ impl Queued {
     }
 
     fn wait(&self) -> Option<(u32, &Ticket)> {
-        if let Self::Wait(value, ticket, _) = self { Some((*value, ticket)) } else { None }
+        if let Self::Wait(wait) = self { Some((wait.wanted, &wait.work)) } else { None }
+    }
+
+    fn wait_mut(&mut self) -> Option<&mut Wait> {
+        if let Self::Wait(wait) = self { Some(wait) } else { None }
     }
 }
 
@@ -74,12 +103,35 @@ impl Schedule {
         self.passed.iter().chain(&self.blocked)
     }
 
-    pub(super) fn note_queued(&mut self, operation: FlagOperation, work: Ticket) {
+    /// Whether a wait that is queued now would be met by what the flag has been given.
+    pub(super) fn will_reach(&self, wanted: u32) -> bool {
+        self.blocked.is_empty() && reaches(self.value, wanted)
+    }
+
+    /// Whether a signal of `value` after `earlier` is meant for a wait that holds it. A higher value may
+    /// be the next step of a count that the host takes part in, and so may one after another signal.
+    pub(super) fn is_behind_its_wait(&self, value: u32, earlier: &Ticket) -> bool {
+        let mut latest = self.blocked.iter().rev().map_while(|queued| match queued {
+            Queued::Wait(wait) => Some(wait),
+            Queued::Signal(..) => None,
+        });
+        latest.any(|wait| wait.wanted == value && wait.hold.is_some() && wait.holds(earlier))
+    }
+
+    pub(super) fn note_queued(
+        &mut self,
+        operation: FlagOperation,
+        work: Ticket,
+        driver: &DriverState,
+    ) {
         let queued = match operation {
             FlagOperation::Signal(value) => {
-                let waits = self.blocked.iter().filter_map(Queued::wait);
-                for (_, wait) in waits.filter(|(wanted, _)| reaches(value, *wanted)) {
-                    wait.inherit_from(&work);
+                let waits = self.blocked.iter_mut().filter_map(Queued::wait_mut);
+                for wait in waits.filter(|wait| reaches(value, wait.wanted)) {
+                    if !wait.holds(&work) && !work.is_held_by_flag() {
+                        wait.hold = None;
+                    }
+                    wait.work.inherit_from(&work);
                 }
                 Queued::Signal(value, work)
             }
@@ -89,10 +141,11 @@ impl Schedule {
                 if let Some((_, signal)) = signals.take_while(|it| reaches(it.0, wanted)).last() {
                     work.timeline.inherit_from(signal);
                 }
-                let wait = Fallible::new();
-                wait.ends_with(&work);
-                work.timeline.depend_on([wait.clone()]);
-                Queued::Wait(wanted, work, wait)
+                let outcome = Fallible::new();
+                outcome.ends_with(&work);
+                work.timeline.depend_on([outcome.clone()]);
+                let hold = (!self.will_reach(wanted)).then(|| Hold(driver.begin_flag_hold(&work)));
+                Queued::Wait(Wait { wanted, work, outcome, hold })
             }
         };
         for list in [&mut self.passed, &mut self.blocked] {
@@ -124,14 +177,17 @@ impl Schedule {
     }
 
     fn advance(&mut self) {
-        while let Some(next) = self.blocked.front() {
-            match *next {
+        while let Some(next) = self.blocked.front_mut() {
+            match next {
                 Queued::Signal(value, _) => {
-                    self.before_signal = Some(std::mem::replace(&mut self.value, value))
+                    self.before_signal = Some(std::mem::replace(&mut self.value, *value))
                 }
-                Queued::Wait(wanted, ..) if reaches(self.value, wanted) => {}
-                _ if next.ticket().is_known_finished() => {}
-                Queued::Wait(..) => return,
+                Queued::Wait(wait)
+                    if reaches(self.value, wait.wanted) || wait.work.is_known_finished() =>
+                {
+                    wait.hold = None;
+                }
+                Queued::Wait(_) => return,
             }
             self.passed.extend(self.blocked.pop_front());
         }
@@ -139,11 +195,6 @@ impl Schedule {
 
     pub(super) fn note_last_handle_dropped(&mut self) {
         self.lacks_handles = true;
-    }
-
-    /// Whether a wait may still be held for a value that the flag has not been given.
-    pub(super) fn has_blocked_wait(&self) -> bool {
-        self.blocked.iter().filter_map(Queued::wait).any(|(_, wait)| !wait.is_known_finished())
     }
 
     /// The work whose progress decides whether it [is stuck](Schedule::is_stuck).
@@ -161,7 +212,7 @@ impl Schedule {
         let mut rest = self.all().filter(|queued| !queued.ticket().is_known_finished());
         while let Some(queued) = rest.next() {
             let (wanted, wait) = match queued {
-                Queued::Wait(wanted, _, wait) => (*wanted, wait),
+                Queued::Wait(wait) => (wait.wanted, wait),
                 Queued::Signal(signalled, _) => {
                     value = *signalled;
                     continue;
@@ -170,9 +221,8 @@ impl Schedule {
             let is_offered = |offer: &OfferedSignal| {
                 reaches(offer.value, wanted) && offer.after.is_none_or(|it| reaches(value, it))
             };
-            let releases = |(value, signal): (u32, &Ticket)| {
-                reaches(value, wanted) && !signal.depends_on(wait)
-            };
+            let releases =
+                |(value, signal): (u32, &Ticket)| reaches(value, wanted) && !wait.holds(signal);
             let can_end = reaches(value, wanted)
                 || self.offers.iter().any(is_offered)
                 || rest.clone().filter_map(Queued::signal).any(releases);
@@ -186,9 +236,12 @@ impl Schedule {
     /// Fails the waits that were never given their value. One word serves them all, so they can only
     /// be released together.
     pub(super) fn give_up(&mut self) -> Option<Release> {
-        for queued in self.blocked.iter().filter(|it| !it.ticket().is_known_finished()) {
-            if let Queued::Wait(wanted, _, wait) = queued {
-                wait.fail(|| {
+        for Wait { wanted, work, outcome, hold } in
+            self.blocked.iter_mut().filter_map(Queued::wait_mut)
+        {
+            *hold = None;
+            if !work.is_known_finished() {
+                outcome.fail(|| {
                     format!(
                         "a flag was dropped while a stream waited for it to reach {wanted}, so the \
                          stream went on without that; keep a handle until the value is stored"
@@ -211,8 +264,8 @@ impl Drop for Schedule {
     fn drop(&mut self) {
         // Nothing can fail them now.
         for queued in self.all() {
-            if let Queued::Wait(.., wait) = queued {
-                wait.succeed();
+            if let Queued::Wait(wait) = queued {
+                wait.outcome.succeed();
             }
         }
     }

@@ -54,15 +54,18 @@ impl Word {
         (!self.gpu().driver().is_forked()).then(|| unsafe { AtomicU32::from_ptr(address) })
     }
 
-    /// Queues `operation`, and calls `note` before the event that follows it ends the stream's epoch.
+    /// Queues `operation` if `prepare` agrees, and calls `note` before the event that follows it ends
+    /// the stream's epoch.
     pub(super) fn queue(
         &self,
         stream: &Stream,
         operation: FlagOperation,
+        prepare: impl FnOnce() -> Result<()>,
         note: impl FnOnce(),
     ) -> Result<()> {
         let word = self.0.view();
         let submission = stream.submit(word.access())?;
+        prepare()?;
         // SAFETY: the word is aligned and pinned, and is freed only after this declared use.
         unsafe {
             match operation {

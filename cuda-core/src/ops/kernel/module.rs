@@ -12,7 +12,7 @@ use cuda_driver::{DevicePtr, Function};
 use super::Kernel;
 use super::image::{Image, Outline, linking_advice, needs_linking};
 use crate::base::{Error, ErrorKind, MemoryKind, Mutex, Rank, Result, close};
-use crate::context::{DeferredDrop, Need, Teardown};
+use crate::context::{Blocking, DeferredDrop, DeviceState, Need, Teardown};
 use crate::memory::{Allocation, Buffer, Extent, Readiness};
 use crate::runtime::{Device, Stream};
 
@@ -45,7 +45,11 @@ pub(crate) struct Loaded {
 
 static_assertions::assert_impl_all!(Module: Send, Sync);
 
-impl Teardown for Arc<cuda_driver::Module> {}
+impl Teardown for Arc<cuda_driver::Module> {
+    fn blocking(&self) -> Blocking {
+        Blocking::OnDevice
+    }
+}
 
 /// Dropped once the buffer's work has finished, since the next buffer knows nothing of that.
 struct LentGlobal(Module, DevicePtr);
@@ -53,6 +57,20 @@ struct LentGlobal(Module, DevicePtr);
 impl Drop for LentGlobal {
     fn drop(&mut self) {
         self.0.0.lent_globals.lock().remove(&self.1);
+    }
+}
+
+impl DeviceState {
+    /// # Safety
+    /// As [`cuda_driver::Module::load_image`].
+    pub(crate) unsafe fn load_module(
+        &self,
+        image: &[u8],
+    ) -> Result<DeferredDrop<Arc<cuda_driver::Module>>> {
+        self.shared().await_flag_holds(&self.enter()?, "loading a module")?;
+        // SAFETY: passed on to the caller.
+        let load = |context: &_| unsafe { cuda_driver::Module::load_image(context, image) };
+        Ok(self.deferred_drop(Arc::new(self.with_recovery(Need::unknown("a module"), load)?)))
     }
 }
 
@@ -85,14 +103,10 @@ impl Device {
         let image = Image::check(image)?;
         image.check_linked()?;
         // SAFETY: text ends in a NUL, and a binary's extents all lie within the copy.
-        let load =
-            |context: &_| unsafe { cuda_driver::Module::load_image(context, image.terminated()) };
-        let raw = self
-            .gpu()
-            .with_recovery(Need::unknown("a module"), load)
-            .map_err(with_linking_advice)?;
+        let raw =
+            unsafe { self.gpu().load_module(image.terminated()) }.map_err(with_linking_advice)?;
         Ok(Module(Arc::new(Loaded {
-            raw: self.gpu().deferred_drop(Arc::new(raw)),
+            raw,
             lent_globals: Mutex::new(Rank::ModuleGlobals, HashSet::new()),
             outline: image.outline,
             symbols,

@@ -13,7 +13,7 @@ use bytemuck::Pod;
 
 use super::{Lent, LentMut, SharedStream};
 use crate::base::{Error, ErrorKind, MIB, MemoryKind, Result};
-use crate::context::{DeferredDrop, DeviceState, Entered, Need, Teardown};
+use crate::context::{Blocking, DeferredDrop, DeviceState, Entered, Need, Teardown};
 use crate::fit::ALIGNMENT;
 use crate::memory::{Buffer, View, ViewMut};
 use crate::runtime::{Device, Stream};
@@ -186,6 +186,10 @@ impl Deref for BlasCalls<'_> {
 }
 
 impl Teardown for Handle {
+    fn blocking(&self) -> Blocking {
+        Blocking::OnDevice
+    }
+
     fn is_held_up(&self, entered: &Entered) -> bool {
         self.gpu.context(entered).without_captures(|| ()).is_none()
     }

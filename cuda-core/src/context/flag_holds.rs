@@ -1,0 +1,112 @@
+//! Waits on flags that nothing has met yet.
+//!
+//! Any thread may be the one that is to store the value. So the library's own waits, which the user has
+//! not asked for, do not block forever behind one: a drop is left for later, and any other call is refused.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use super::{DriverState, Entered, Fallible, PATIENCE, Ticket};
+use crate::base::{Backoff, Error, ErrorKind, Mutex, Rank, Result};
+
+/// Those of all a driver's streams. Some may have ended.
+pub(super) struct FlagHolds {
+    has_any: AtomicBool,
+    list: Mutex<Vec<Arc<Fallible>>>,
+}
+
+impl Default for FlagHolds {
+    fn default() -> Self {
+        Self { has_any: AtomicBool::new(false), list: Mutex::new(Rank::Fallible, Vec::new()) }
+    }
+}
+
+impl DriverState {
+    /// Notes that `wait`, and all the work that comes after it, is held until the result succeeds.
+    pub(crate) fn begin_flag_hold(&self, wait: &Ticket) -> Arc<Fallible> {
+        let hold = Fallible::flag_hold();
+        hold.ends_with(wait);
+        wait.timeline.depend_on([hold.clone()]);
+        let mut list = self.flag_holds.list.lock();
+        if list.len() == list.capacity() {
+            list.retain(|hold| !hold.has_succeeded());
+            let len = list.len();
+            list.reserve(len);
+        }
+        list.push(hold.clone());
+        self.flag_holds.has_any.store(true, Release);
+        hold
+    }
+
+    #[inline]
+    pub(super) fn may_have_flag_holds(&self) -> bool {
+        self.flag_holds.has_any.load(Acquire)
+    }
+
+    /// Those that are not known to have ended.
+    pub(super) fn flag_holds(&self) -> Vec<Arc<Fallible>> {
+        if !self.may_have_flag_holds() {
+            return Vec::new();
+        }
+        let mut list = self.flag_holds.list.lock();
+        list.retain(|hold| !hold.has_succeeded());
+        self.flag_holds.has_any.store(!list.is_empty(), Release);
+        list.clone()
+    }
+
+    /// Call before `what`, in which the driver waits for the whole device.
+    pub(crate) fn await_flag_holds(&self, entered: &Entered, what: &str) -> Result<()> {
+        self.flag_holds().iter().try_for_each(|hold| outlast(entered, hold, what))
+    }
+}
+
+impl Ticket {
+    pub(crate) fn is_held_by_flag(&self) -> bool {
+        self.flag_holds().next().is_some()
+    }
+
+    /// Call while waiting for the work. Says whether a flag has held it for too long to go on.
+    pub(super) fn is_stuck(&self) -> bool {
+        self.flag_holds().any(|hold| is_overdue(&hold))
+    }
+
+    /// Call before `what` waits for the work.
+    pub(crate) fn await_flag_holds(&self, entered: &Entered, what: &str) -> Result<()> {
+        self.flag_holds().try_for_each(|hold| outlast(entered, &hold, what))
+    }
+
+    pub(super) fn flag_holds(&self) -> impl Iterator<Item = Arc<Fallible>> + use<> {
+        self.dependencies().into_iter().filter(|work| work.is_flag_hold())
+    }
+}
+
+impl Fallible {
+    /// It asks the stream, since the flag may have been met in a way that its schedule cannot tell.
+    pub(super) fn still_holds(&self, entered: &Entered) -> bool {
+        !self.has_succeeded() && self.end().is_some_and(|wait| wait.is_pending(entered))
+    }
+}
+
+fn is_overdue(hold: &Fallible) -> bool {
+    hold.awaited_for() >= PATIENCE
+}
+
+fn outlast(entered: &Entered, hold: &Fallible, what: &str) -> Result<()> {
+    let mut backoff = Backoff::default();
+    while hold.still_holds(entered) {
+        if is_overdue(hold) {
+            return Err(held_by_flag(what));
+        }
+        backoff.pause();
+    }
+    Ok(())
+}
+
+pub(super) fn held_by_flag(what: &str) -> Error {
+    let problem = format!(
+        "{what} has to wait for a stream that has been held by a flag for over {PATIENCE:?}; \
+         store the flag's value first, or do this before `wait_until`"
+    );
+    Error::of(ErrorKind::InUse, problem)
+}

@@ -1,0 +1,197 @@
+//! What the thread that is to release a flag may do while a stream waits on it.
+
+use cuda_core::{
+    Arena, Buffer, Device, ErrorKind, Flag, Graph, MIB, MemoryResource, PinnedCache, PlainDevice,
+    PlainPinned, Pool, Result, SleepContents, Stream, VirtualBuffer,
+};
+use cuda_test_utils::kernels::PTX;
+use cuda_test_utils::sim::Machine;
+use cuda_test_utils::{Fixture, Rig, stream};
+use rstest::rstest;
+
+#[track_caller]
+fn assert_refused<T>(outcome: Result<T>, kind: ErrorKind, cause: &str) {
+    let error = outcome.map(drop).unwrap_err();
+    assert!(error.kind() == kind && error.to_string().contains(cause), "{error}");
+}
+
+/// Leaves `stream` held, with a fill of `buffer` behind the wait.
+fn hold_with(stream: &Stream, buffer: &mut Buffer<u32>) -> Result<Flag> {
+    let flag = Flag::new(stream.device())?;
+    stream.fill(&mut *buffer, 0)?;
+    stream.wait_until(&flag, 1)?;
+    stream.fill(buffer, 7)?;
+    Ok(flag)
+}
+
+fn capped(device: &Device) -> Result<Arena> {
+    Arena::builder(device).cap(4 * MIB).build()
+}
+
+/// A GPU may put both streams on one queue, so only the simulator promises this.
+#[test]
+fn a_signal_may_follow_a_use_of_what_was_written_before_the_wait() -> Result<()> {
+    let rig = Rig::simulated(Machine::new());
+    let (waiter, signaller) = (rig.device().new_stream()?, rig.device().new_stream()?);
+    let (flag, mut input) = (Flag::new(&rig.device())?, waiter.alloc::<u32>(4)?);
+    let mut output = signaller.alloc::<u32>(4)?;
+    waiter.fill(&mut input, 7)?;
+    waiter.wait_until(&flag, 1)?;
+    signaller.copy(&input, &mut output)?;
+    signaller.signal(&flag, 1)?;
+    assert_eq!(waiter.download(&output)?, [7; 4]);
+    Ok(())
+}
+
+#[derive(Debug, Clone, Copy)]
+enum Link {
+    Buffer,
+    Event,
+    OtherFlag,
+    MemoryAtTheCap,
+}
+
+#[rstest]
+fn a_signal_behind_its_own_wait_is_refused(
+    stream: Fixture<Stream>,
+    #[values(Link::Buffer, Link::Event, Link::OtherFlag, Link::MemoryAtTheCap)] link: Link,
+    #[values(false, true)] is_captured: bool,
+) -> Result<()> {
+    let (device, signaller) = (stream.device(), stream.device().new_stream()?);
+    let (arena, other_flag) = (capped(device)?, Flag::new(device)?);
+    let mut words = arena.alloc::<u32>(&stream, MIB)?;
+    let flag = Flag::new(device)?;
+    let mut graph = Graph::capture(device, |it| it.signal(&flag, 1))?;
+    graph.upload(&signaller).and_then(|()| signaller.synchronize())?;
+    stream.wait_until(&flag, 1)?;
+    stream.fill(&mut words, 7)?;
+    match link {
+        Link::Buffer => signaller.fill(&mut words, 8)?,
+        Link::Event => signaller.wait_event(&stream.record_event()?)?,
+        Link::OtherFlag => {
+            stream.signal(&other_flag, 1)?;
+            signaller.wait_until(&other_flag, 1)?;
+        }
+        Link::MemoryAtTheCap => {
+            drop(words);
+            drop(arena.alloc::<u32>(&signaller, MIB)?);
+        }
+    }
+
+    let outcome = if is_captured { graph.replay(&signaller) } else { signaller.signal(&flag, 1) };
+    assert_refused(outcome, ErrorKind::InvalidArgument, "could never run");
+
+    // The next step of the count is no such signal.
+    signaller.signal(&flag, 2)?;
+    flag.store(1);
+    signaller.synchronize()?;
+    assert_eq!(flag.load(), 2);
+    Ok(())
+}
+
+#[rstest]
+fn an_allocation_at_the_cap_takes_the_held_memory_in_stream_order(
+    stream: Fixture<Stream>,
+) -> Result<()> {
+    let (arena, other) = (capped(stream.device())?, stream.device().new_stream()?);
+    let flag = hold_with(&stream, &mut arena.alloc(&stream, MIB)?)?;
+    let mut words = arena.alloc::<u32>(&other, MIB)?;
+    other.fill(&mut words, 8)?;
+    flag.store(1);
+    stream.synchronize()?;
+    assert_eq!(other.download(words.slice(..2)?)?, [8; 2]);
+    Ok(())
+}
+
+#[derive(Debug, Clone, Copy)]
+enum Owner {
+    Arena,
+    Pool,
+    PinnedCache,
+    PlainDevice,
+    PlainPinned,
+}
+
+/// As an early return drops them. The fixture checks that nothing is left.
+#[rstest]
+fn memory_that_the_held_stream_uses_may_be_dropped(
+    stream: Fixture<Stream>,
+    #[values(
+        Owner::Arena,
+        Owner::Pool,
+        Owner::PinnedCache,
+        Owner::PlainDevice,
+        Owner::PlainPinned
+    )]
+    owner: Owner,
+) -> Result<()> {
+    let device = stream.device();
+    let resource: Box<dyn MemoryResource> = match owner {
+        Owner::Arena => Box::new(capped(device)?),
+        Owner::Pool => Box::new(Pool::builder(device).cap(64 * MIB).build()?),
+        Owner::PinnedCache => Box::new(PinnedCache::new(device, 4 * MIB)),
+        Owner::PlainDevice => Box::new(PlainDevice::new()),
+        Owner::PlainPinned => Box::new(PlainPinned::new()),
+    };
+    let mut words = resource.alloc::<u32>(&stream, 1024)?;
+    let flag = hold_with(&stream, &mut words)?;
+    drop((words, resource));
+    assert!(!stream.is_idle()?);
+    flag.store(1);
+    device.synchronize()
+}
+
+#[rstest]
+fn a_virtual_buffer_is_released_once_the_held_work_has_run(stream: Fixture<Stream>) -> Result<()> {
+    let mut words = VirtualBuffer::<u32>::builder(&stream).build()?;
+    words.grow(1024)?;
+    let flag = Flag::new(stream.device())?;
+    stream.wait_until(&flag, 1)?;
+    stream.fill(&mut words, 7)?;
+    stream.rig().calls().clear();
+    drop(words);
+    assert_eq!(stream.rig().calls().count_of("cuMemUnmap"), 0);
+    flag.store(1);
+    stream.synchronize()?;
+    assert_eq!(stream.rig().calls().count_of("cuMemUnmap"), 1);
+    Ok(())
+}
+
+/// The driver waits for the whole device in each of these, whoever has used them.
+#[rstest]
+fn plain_memory_and_modules_are_released_after_the_wait(stream: Fixture<Stream>) -> Result<()> {
+    let (device, other) = (stream.device(), stream.device().new_stream()?);
+    let unrelated = (PlainDevice::new().alloc::<u32>(&other, 4)?, device.load_ptx(PTX)?);
+    let flag = hold_with(&stream, &mut stream.alloc(4)?)?;
+    let releases =
+        || ["cuMemFree_v2", "cuModuleUnload"].map(|it| stream.rig().calls().count_of(it));
+    stream.rig().calls().clear();
+    drop(unrelated);
+    other.synchronize()?;
+    assert_eq!(releases(), [0, 0]);
+    flag.store(1);
+    stream.synchronize()?;
+    assert_eq!(releases(), [1, 1]);
+    Ok(())
+}
+
+#[rstest]
+fn calls_that_must_outlast_the_wait_are_refused_in_the_end(stream: Fixture<Stream>) -> Result<()> {
+    let (device, other) = (stream.device(), stream.device().new_stream()?);
+    let (arena, cache) = (capped(device)?, PinnedCache::new(device, 4 * MIB));
+    let (mut words, mut pinned) = (arena.alloc(&stream, 4)?, cache.alloc::<u32>(&stream, MIB)?);
+    let flag = hold_with(&stream, &mut words)?;
+    stream.fill(&mut pinned, 7)?;
+    drop(pinned);
+
+    assert_refused(device.load_ptx(PTX), ErrorKind::InUse, "held by a flag");
+    assert_refused(arena.sleep(SleepContents::Save), ErrorKind::InUse, "held by a flag");
+    assert_refused(cache.alloc::<u32>(&other, MIB), ErrorKind::InUse, "held by a flag");
+
+    flag.store(1);
+    device.load_ptx(PTX)?;
+    arena.sleep(SleepContents::Save).and_then(|()| arena.wake())?;
+    cache.alloc::<u32>(&other, MIB)?;
+    assert_eq!(stream.download(&words)?, [7; 4]);
+    Ok(())
+}

@@ -215,6 +215,7 @@ impl<T: Pod, S> Registered<T, S> {
         }
         let gpu = allocation.origin().gpu();
         let entered = &gpu.enter()?;
+        gpu.shared().await_flag_holds(entered, "unpinning memory")?;
         allocation.resource().wait_until_unused(entered)?;
         let mut loan = self.owner.loan.lock();
         let registration = &mut loan.as_mut().ok_or_else(in_use)?.registration;

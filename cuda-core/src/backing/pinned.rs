@@ -10,8 +10,8 @@ use crate::base::{
     FairRwLock, Guard, MemoryHolder, MemoryKind, Mutex, Rank, Result, Usage, close, slow_path,
 };
 use crate::context::{
-    Cache, DeferredDrop, DeviceState, Drops, Entered, StreamId, Teardown, Ticket, Tickets,
-    first_pending,
+    Blocking, Cache, DeferredDrop, DeviceState, Drops, Entered, StreamId, Teardown, Ticket,
+    Tickets, first_pending,
 };
 
 pub(crate) struct PinnedSlabs {
@@ -219,10 +219,14 @@ impl PinnedSlabs {
     fn trim_if(
         &self,
         entered: &Entered,
-        is_needed: impl FnOnce(&SlabBooks) -> bool,
+        is_needed: impl Fn(&SlabBooks) -> bool,
     ) -> Result<usize> {
         let _span = slow_path!("trim", holder = self.name);
         while self.poll_once(entered)? {}
+        let unpins = |books: &SlabBooks| is_needed(books) && books.idle_slab_bytes() > 0;
+        if unpins(&self.books.lock()) {
+            self.gpu.shared().await_flag_holds(entered, "unpinning memory")?;
+        }
         let mut books = self.books.lock();
         if !is_needed(&books) {
             return Ok(0);
@@ -267,6 +271,10 @@ impl Cache for PinnedSlabs {
 }
 
 impl Teardown for LockedBooks {
+    fn blocking(&self) -> Blocking {
+        Blocking::OnDevice
+    }
+
     fn pending_work(&self, entered: &Entered) -> Option<Ticket> {
         let tickets = self.lock().pending.all_work();
         first_pending(entered, tickets)

@@ -1,8 +1,8 @@
 //! What the thread that is to release a flag may do while a stream waits on it.
 
 use cuda_core::{
-    Arena, Buffer, Device, ErrorKind, Flag, Graph, MIB, MemoryResource, PinnedCache, PlainDevice,
-    PlainPinned, Pool, Result, SleepContents, Stream, VirtualBuffer,
+    Arena, Buffer, Device, ErrorKind, Flag, Graph, Limit, MIB, MemoryResource, PinnedCache,
+    PlainDevice, PlainPinned, Pool, Result, SleepContents, Stream, VirtualBuffer,
 };
 use cuda_test_utils::kernels::PTX;
 use cuda_test_utils::sim::Machine;
@@ -162,11 +162,13 @@ fn a_virtual_buffer_is_released_once_the_held_work_has_run(stream: Fixture<Strea
 fn plain_memory_and_modules_are_released_after_the_wait(stream: Fixture<Stream>) -> Result<()> {
     let (device, other) = (stream.device(), stream.device().new_stream()?);
     let unrelated = (PlainDevice::new().alloc::<u32>(&other, 4)?, device.load_ptx(PTX)?);
+    let cache = PinnedCache::new(device, 4 * MIB);
+    drop(cache.alloc::<u32>(&other, 4)?);
     let flag = hold_with(&stream, &mut stream.alloc(4)?)?;
     let releases =
         || ["cuMemFree_v2", "cuModuleUnload"].map(|it| stream.rig().calls().count_of(it));
     stream.rig().calls().clear();
-    drop(unrelated);
+    drop((unrelated, cache));
     other.synchronize()?;
     assert_eq!(releases(), [0, 0]);
     flag.store(1);
@@ -180,11 +182,15 @@ fn calls_that_must_outlast_the_wait_are_refused_in_the_end(stream: Fixture<Strea
     let (device, other) = (stream.device(), stream.device().new_stream()?);
     let (arena, cache) = (capped(device)?, PinnedCache::new(device, 4 * MIB));
     let (mut words, mut pinned) = (arena.alloc(&stream, 4)?, cache.alloc::<u32>(&stream, MIB)?);
+    let idle = PinnedCache::new(device, 4 * MIB);
+    drop(idle.alloc::<u32>(&other, 4)?);
     let flag = hold_with(&stream, &mut words)?;
     stream.fill(&mut pinned, 7)?;
     drop(pinned);
 
     assert_refused(device.load_ptx(PTX), ErrorKind::InUse, "held by a flag");
+    assert_refused(idle.trim(), ErrorKind::InUse, "held by a flag");
+    assert_refused(device.set_limit(Limit::Stack, 2048), ErrorKind::InUse, "held by a flag");
     assert_refused(arena.sleep(SleepContents::Save), ErrorKind::InUse, "held by a flag");
     assert_refused(cache.alloc::<u32>(&other, MIB), ErrorKind::InUse, "held by a flag");
 

@@ -5,7 +5,9 @@ use cuda_driver::{Access, Location, MemoryPool, PoolCounter};
 use super::books::StreamWithPendingFrees;
 use super::parking::ParkedList;
 use crate::base::{Error, ErrorKind, Result};
-use crate::context::{DeviceState, Entered, LedgerEntry, Teardown, Ticket, first_pending};
+use crate::context::{
+    Blocking, DeviceState, Entered, LedgerEntry, Teardown, Ticket, first_pending,
+};
 use crate::runtime::Device;
 
 /// A pool that nothing refers to any more. Dropping this destroys it once all of its frees have run.
@@ -26,6 +28,10 @@ pub(super) struct DroppedPool {
 }
 
 impl Teardown for DroppedPool {
+    fn blocking(&self) -> Blocking {
+        if self.is_lent { Blocking::OnDevice } else { Blocking::OnOwnWork }
+    }
+
     fn pending_work(&self, entered: &Entered) -> Option<Ticket> {
         let queued = self.frees.iter().map(|(work, _)| work.clone());
         first_pending(entered, queued.chain(self.parked.frees.all_work()))

@@ -12,7 +12,7 @@ mod registered;
 mod vmm;
 
 pub use budget::Budget;
-pub(crate) use budget::{AccountId, BudgetAccount, Held, Hold};
+pub(crate) use budget::{AccountId, BudgetAccount, Held, Hold, Holding, Taker};
 pub(crate) use default::DefaultResource;
 pub use metered::{Metered, MeteredStats};
 pub use pinned_cache::PinnedCache;

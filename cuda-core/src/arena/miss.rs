@@ -9,7 +9,7 @@ use super::sleep::asleep;
 use super::state::{ArenaInner, ArenaState, Mode};
 use super::{Heap, Hit, Region};
 use crate::base::{Error, Guard, MIB, Result, Shortage};
-use crate::context::{Entered, Progress, StreamId, Ticket};
+use crate::context::{Entered, Progress, StreamId, Ticket, TimeSlice};
 use crate::fit::Span;
 use crate::memory::Allocation;
 use crate::runtime::Stream;
@@ -72,6 +72,7 @@ impl<'a> Miss<'a> {
             }
         }
         self.give_back_addresses();
+        TimeSlice::check_not_cut_short()?;
         Err(self.explain(entered))
     }
 

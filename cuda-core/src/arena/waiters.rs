@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use super::miss::Miss;
 use super::state::{ArenaInner, ArenaState};
 use crate::base::{Result, ThreadKey, slow_path};
-use crate::context::{StreamId, Ticket, Tickets};
+use crate::context::{StreamId, Ticket, Tickets, TimeSlice};
 
 /// How long a miss gives way to older ones, and how long a waiter first holds others back.
 const TURN_PATIENCE: Duration = Duration::from_secs(1);
@@ -107,7 +107,7 @@ impl<'a> Waiting<'a> {
         Ok(Self {
             arena: miss.arena,
             id,
-            since: Instant::now(),
+            since: TimeSlice::start_of_wait(),
             rivals: Vec::new(),
             found: None,
             holding_since: None,
@@ -145,6 +145,7 @@ impl<'a> Waiting<'a> {
                 span = Some(slow_path!("wait", until = "older requests are served"));
             } else {
                 drop(state.wait_at_most(&self.arena.waiter_left, left.min(RECHECK)));
+                TimeSlice::check(&[])?;
             }
         }
     }

@@ -1,5 +1,6 @@
 //! Errors, locks and counters. Nothing here calls the driver.
 
+mod alarm;
 mod backoff;
 mod cap;
 mod close;
@@ -15,6 +16,7 @@ mod rank;
 pub(crate) mod sync;
 mod trace;
 
+pub(crate) use alarm::wake_at;
 pub(crate) use backoff::Backoff;
 pub(crate) use cap::Cap;
 pub(crate) use close::{close, close_late, report_drop_error};
@@ -33,7 +35,7 @@ pub use oom::{
 };
 pub(crate) use oom::{BudgetVerdict, Evidence, OtherProcesses, Refuser, Shortage};
 pub(crate) use rank::{HeldRank, Rank, holds_leaf_lock, holds_lock};
-pub(crate) use sync::ThreadKey;
+pub(crate) use sync::{TaskKey, ThreadKey};
 pub(crate) use trace::slow_path;
 
 /// Bytes in a kibibyte.

@@ -43,7 +43,7 @@ macro_rules! per_thread {
 pub(crate) use per_thread;
 
 /// Tells running threads apart, for less than `ThreadId` costs.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct ThreadKey(usize);
 
 impl ThreadKey {
@@ -55,5 +55,25 @@ impl ThreadKey {
             static ANCHOR: u8 = 0;
         );
         ANCHOR.with(|anchor| Self(std::ptr::from_ref(anchor).addr()))
+    }
+}
+
+/// Tells running tasks apart, by their wakers. The futures of one `join!` share one.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct TaskKey(std::num::NonZeroUsize);
+
+impl TaskKey {
+    pub(crate) fn of(waker: &std::task::Waker) -> Self {
+        Self(std::num::NonZeroUsize::MIN.saturating_add(waker.data().addr()))
+    }
+
+    #[inline]
+    pub(crate) fn get(self) -> usize {
+        self.0.get()
+    }
+
+    /// The key whose [`TaskKey::get`] that is.
+    pub(crate) fn from_raw(raw: usize) -> Option<Self> {
+        raw.try_into().ok().map(Self)
     }
 }

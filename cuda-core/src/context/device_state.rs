@@ -205,7 +205,7 @@ impl DeviceState {
         outcome
     }
 
-    fn timelines(&self) -> Vec<Arc<Timeline>> {
+    pub(crate) fn timelines(&self) -> Vec<Arc<Timeline>> {
         self.0.timelines.lock().iter().filter_map(Weak::upgrade).collect()
     }
 

@@ -166,6 +166,11 @@ impl Timeline {
         self.dependencies.inherits_none.store(true, Relaxed);
     }
 
+    /// Whether it is a spill store's, whose work says nothing of any one user.
+    pub(crate) fn serves_all_users(&self) -> bool {
+        self.dependencies.inherits_none.load(Relaxed)
+    }
+
     fn depend_from(&self, epoch: Epoch, work: impl IntoIterator<Item = Arc<Fallible>>) {
         if self.dependencies.inherits_none.load(Relaxed) {
             return;

@@ -29,6 +29,7 @@ mod spare;
 mod splits;
 mod teardown;
 mod ticket;
+mod time_slice;
 mod timeline;
 
 pub(crate) use biased::BiasedLock;
@@ -56,4 +57,5 @@ pub(crate) use spare::{KeepsSpares, SpareLock, SparesOpen};
 pub(crate) use splits::{Split, SplitPart};
 pub(crate) use teardown::{Blocking, DeferredDrop, Teardown};
 pub(crate) use ticket::{Progress, StreamId, Ticket, Tickets};
+pub(crate) use time_slice::TimeSlice;
 pub(crate) use timeline::Timeline;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::flag_holds::held_by_flag;
-use super::{Entered, Progress, StreamId, Ticket, Timeline};
+use super::{Entered, Progress, StreamId, Ticket, TimeSlice, Timeline};
 use crate::base::{Backoff, Epoch, Result};
 
 /// The longest wait for work that only might make room. That work may be waiting for the caller.
@@ -178,12 +178,15 @@ pub(crate) fn wait_briefly(entered: &Entered, tickets: &[Ticket]) -> Result<bool
                 return Ok(true);
             }
         }
-        backoff.pause();
-        if tickets.is_empty() || start.elapsed() >= LONGEST {
+        if !tickets.is_empty() {
             let stuck = tickets.iter().filter(|ticket| ticket.is_stuck()).count();
-            if stuck > 0 && stuck == tickets.len() {
+            if stuck == tickets.len() {
                 return Err(held_by_flag("an allocation at the cap"));
             }
+            TimeSlice::check(tickets)?;
+        }
+        backoff.pause();
+        if tickets.is_empty() || start.elapsed() >= LONGEST {
             std::thread::yield_now();
             return Ok(false);
         }
@@ -197,11 +200,13 @@ pub(crate) fn wait_for_all(
     mut tickets: Vec<Ticket>,
     patience: Duration,
 ) -> bool {
-    let start = Instant::now();
+    let start = TimeSlice::start_of_wait();
     tickets.retain(|ticket| ticket.mark().is_ok());
     Backoff::until(|| {
         tickets.retain(|ticket| ticket.poll(entered).is_ok_and(|has_finished| !has_finished));
-        tickets.iter().all(Ticket::is_stuck) || start.elapsed() >= patience
+        tickets.iter().all(Ticket::is_stuck)
+            || start.elapsed() >= patience
+            || TimeSlice::check(&tickets).is_err()
     });
     tickets.is_empty()
 }

@@ -10,8 +10,8 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use cuda_driver::{Driver, Event, EventFlags};
 
@@ -22,7 +22,7 @@ use super::queue::DriverStream;
 use super::{
     Activity, DeferredDrop, DriverState, Entered, Generation, Progress, StreamId, Teardown, Ticket,
 };
-use crate::base::{Epoch, Mutex, Rank, Result, slow_path};
+use crate::base::{Epoch, Mutex, Rank, Result, TaskKey, slow_path};
 
 /// With this many events pending, the oldest is queried before another is made.
 const FEW_MARKS: usize = 4;
@@ -40,6 +40,8 @@ pub(crate) struct Timeline {
     activity: Activity,
     marks: DeferredDrop<Mutex<Marks>>,
     pub(super) dependencies: Dependencies,
+    /// The last task to await its work or memory for it, or else zero.
+    awaiter: AtomicUsize,
 }
 
 #[derive(Default)]
@@ -108,6 +110,7 @@ impl Timeline {
             last: AtomicU64::new(Epoch::OPEN.0),
             marking: Marking::default(),
             activity: Activity::default(),
+            awaiter: AtomicUsize::new(0),
             marks: DeferredDrop::new(driver, Mutex::new(Rank::Timeline, marks)),
         }
     }
@@ -223,6 +226,25 @@ impl Timeline {
             self.reach(epoch);
         }
         Ok(is_idle)
+    }
+
+    /// Whether it has work left to run. Unlike a poll, this ends no epoch.
+    pub(crate) fn is_busy(self: &Arc<Self>, entered: &Entered) -> bool {
+        let marks = self.marks.lock();
+        let Some(stream) = &marks.stream else {
+            drop(marks);
+            return matches!(self.ticket().poll(entered), Ok(false));
+        };
+        stream.check_runs().is_ok()
+            && matches!(self.driver().with_relaxed_capture(|| stream.raw.query()), Ok(Ok(false)))
+    }
+
+    pub(crate) fn note_awaiter(&self, task: TaskKey) {
+        self.awaiter.store(task.get(), Relaxed);
+    }
+
+    pub(crate) fn awaiter(&self) -> Option<TaskKey> {
+        TaskKey::from_raw(self.awaiter.load(Relaxed))
     }
 
     /// For a stream of ours whose capture has ended. What it recorded is not its own work, and

@@ -299,6 +299,13 @@ impl Allocation {
         self.0.memory.owner.as_ref().is_none_or(|owner| owner.admit_discard())
     }
 
+    /// See [`Owner::note_new_user`].
+    pub(super) fn note_new_user(&self, stream: &Stream) {
+        if let Some(owner) = &self.0.memory.owner {
+            owner.note_new_user(stream);
+        }
+    }
+
     pub(crate) fn owner(&self) -> Option<Arc<dyn Owner>> {
         self.0.memory.owner.clone()
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use cuda_driver::DevicePtr;
 
 use super::{Devices, Whole};
-use crate::alloc::{BudgetAccount, PoolState};
+use crate::alloc::{Holding, PoolState};
 use crate::arena::Block;
 use crate::base::{Epoch, Result, close};
 use crate::context::{
@@ -40,6 +40,9 @@ pub(crate) trait Owner: Send + Sync + 'static {
 
     /// The allocation of `_bytes` will never be freed.
     fn note_leak(&self, _bytes: usize) {}
+
+    /// A capture, or a stream that may not have used the memory before, uses it.
+    fn note_new_user(&self, _: &Stream) {}
 
     /// See [`Teardown::is_slow`].
     fn is_slow(&self) -> bool {
@@ -77,8 +80,8 @@ pub(crate) trait Owner: Send + Sync + 'static {
         None
     }
 
-    /// The outermost budget that is charged for the memory.
-    fn into_account(self: Arc<Self>) -> Option<Arc<BudgetAccount>> {
+    /// What counts the memory in the outermost budget that is charged for it.
+    fn into_holding(self: Arc<Self>) -> Option<Arc<Holding>> {
         None
     }
 

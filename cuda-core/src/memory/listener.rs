@@ -8,9 +8,10 @@ use cuda_driver::DevicePtr;
 
 use super::free::Memory;
 use super::{Devices, FreeWhen, Freed, Owner};
-use crate::alloc::{BudgetAccount, PoolState};
+use crate::alloc::{Holding, PoolState};
 use crate::base::Result;
 use crate::context::{Blocking, DeferredDrop, DeviceState, Teardown};
+use crate::runtime::Stream;
 
 /// It hears after the memory has gone back. If that has to be leaked, so is the listener.
 pub(crate) trait FreeListener: Send + Sync + 'static {
@@ -22,7 +23,10 @@ pub(crate) trait FreeListener: Send + Sync + 'static {
     /// The free of `_bytes` will never come.
     fn on_leak(&self, _bytes: usize) {}
 
-    fn into_account(self: Arc<Self>) -> Option<Arc<BudgetAccount>> {
+    /// See [`Owner::note_new_user`].
+    fn on_new_user(&self, _: &Stream) {}
+
+    fn into_holding(self: Arc<Self>) -> Option<Arc<Holding>> {
         None
     }
 }
@@ -84,8 +88,12 @@ impl<L: FreeListener> Owner for L {
         self.on_leak(bytes);
     }
 
-    fn into_account(self: Arc<Self>) -> Option<Arc<BudgetAccount>> {
-        FreeListener::into_account(self)
+    fn note_new_user(&self, stream: &Stream) {
+        self.on_new_user(stream);
+    }
+
+    fn into_holding(self: Arc<Self>) -> Option<Arc<Holding>> {
+        FreeListener::into_holding(self)
     }
 }
 
@@ -148,6 +156,13 @@ impl<L: FreeListener> Owner for Heard<L> {
         self.listener.on_leak(self.bytes.load(Relaxed));
     }
 
+    fn note_new_user(&self, stream: &Stream) {
+        if let Some(earlier) = &self.owner {
+            earlier.note_new_user(stream);
+        }
+        self.listener.on_new_user(stream);
+    }
+
     fn is_slow(&self) -> bool {
         self.owner.as_ref().is_some_and(|owner| owner.is_slow())
     }
@@ -164,9 +179,9 @@ impl<L: FreeListener> Owner for Heard<L> {
         self.owner.as_ref().is_none_or(|owner| owner.admit_discard())
     }
 
-    fn into_account(self: Arc<Self>) -> Option<Arc<BudgetAccount>> {
-        let account = FreeListener::into_account(self.listener.clone());
-        account.or_else(|| self.owner.clone()?.into_account())
+    fn into_holding(self: Arc<Self>) -> Option<Arc<Holding>> {
+        let holding = FreeListener::into_holding(self.listener.clone());
+        holding.or_else(|| self.owner.clone()?.into_holding())
     }
 
     fn into_pool(self: Arc<Self>) -> Option<Arc<PoolState>> {

@@ -9,6 +9,7 @@ use cuda_driver::DevicePtr;
 use super::{Allocation, Buffer, Captured, Devices, Extent, FreeWhen, Freed, Owner, Readiness};
 use crate::base::{Error, Rejected, Result, RwGuard};
 use crate::graph::capture::Capture;
+use crate::runtime::Stream;
 
 /// Memory that has been split. It is freed with its last part, after the work on all of them.
 pub(crate) struct Whole(Allocation);
@@ -23,6 +24,10 @@ impl Owner for Whole {
             self.0.resource().note_use_of_part(work);
         }
         Ok(())
+    }
+
+    fn note_new_user(&self, stream: &Stream) {
+        self.0.note_new_user(stream);
     }
 
     fn is_slow(&self) -> bool {

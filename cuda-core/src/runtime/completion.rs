@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
 use super::{Event, Stream};
-use crate::base::{Epoch, Error, Mutex, Rank, Result};
+use crate::base::{Epoch, Error, Mutex, Rank, Result, TaskKey};
 use crate::context::Fallible;
 
 /// A future that is ready once some GPU work has finished.
@@ -110,6 +110,7 @@ impl Future for Completion {
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         let waker = context.waker().clone();
+        self.stream.timeline().note_awaiter(TaskKey::of(&waker));
         let mut progress = self.progress.lock_unless_forked(self.stream.driver())?;
         match progress.outcome.clone() {
             Some(outcome) => {

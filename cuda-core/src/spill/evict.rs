@@ -3,12 +3,16 @@
 use std::future::poll_fn;
 use std::task::{Context, Poll, Waker};
 
-use super::entry::{Entry, List, Scope, enlist};
+use rustc_hash::FxHashSet;
+
+use super::entry::{Entry, EntryId, List, Scope, enlist};
 use super::moving::{Moving, Route};
 use super::table::{Awaited, Entries, Transit, first_of};
+use super::tiers::Obstacle;
 use super::{SpillStore, Store};
 use crate::alloc::BudgetAccount;
-use crate::base::{Error, MIB, Result};
+use crate::base::{Error, ErrorKind, MIB, Result};
+use crate::context::TimeSlice;
 
 /// The copies of one driver call. More would keep the first buffer's memory until the last is copied.
 pub(super) const BATCH_BYTES: usize = 8 * MIB;
@@ -31,6 +35,8 @@ pub(crate) struct Evictor<'a> {
     /// With the count of such moves that had ended by then.
     waiting: Option<(Awaited, u64)>,
     has_found_nothing: bool,
+    /// The error from the first buffer that was asleep, and those that it has passed over since.
+    sleepers: Option<(Error, FxHashSet<EntryId>)>,
     /// All that it has evicted.
     pub(crate) freed: usize,
 }
@@ -44,6 +50,7 @@ impl<'a> Evictor<'a> {
             failures_seen: None,
             waiting: None,
             has_found_nothing: false,
+            sleepers: None,
             freed: 0,
         }
     }
@@ -62,7 +69,7 @@ impl<'a> Evictor<'a> {
         let Some(store) = self.store else { return Poll::Ready(Ok(false)) };
         store.to_host.driver().check_thread()?;
         if self.urgency == Urgency::Ahead {
-            let evicted = self.poll_evict(store, scope, bytes, None);
+            let evicted = TimeSlice::default().run(|| self.poll_evict(store, scope, bytes, None));
             return Poll::Ready(Ok(matches!(evicted, Poll::Ready(Ok(true)))));
         }
         if let Some((awaited, count)) = self.waiting.take() {
@@ -86,6 +93,11 @@ impl<'a> Evictor<'a> {
         Poll::Ready(Ok(has_evicted || self.has_found_nothing))
     }
 
+    /// Fails if it has left any buffer because that was asleep.
+    pub(super) fn check_none_asleep(self) -> Result<()> {
+        self.sleepers.filter(|(_, ids)| !ids.is_empty()).map_or(Ok(()), |(error, _)| Err(error))
+    }
+
     /// Says whether it has freed anything. It is pending only if it has not.
     fn poll_evict(
         &mut self,
@@ -106,6 +118,8 @@ impl<'a> Evictor<'a> {
             let is_wanted =
                 |entry: &&Entry| self.urgency == Urgency::Needed || !entry.order.is_prefetched;
             let listed = entries.members(List::Evictable(scope)).take_while(is_wanted);
+            let asleep = self.sleepers.as_ref().map(|(_, ids)| ids);
+            let listed = listed.filter(|it| asleep.is_none_or(|ids| !ids.contains(&it.order.id)));
             let ids = first_of(listed.take(BATCH_BUFFERS), wanted);
             if ids.is_empty() {
                 if freed > 0 || transit == Transit::default() {
@@ -114,14 +128,25 @@ impl<'a> Evictor<'a> {
                 return self.wait_for(Awaited::AnyMove, &mut entries, &mut waker);
             }
             let begin = |id| Moving::begin(&store.table, &mut entries, id, Route::out);
-            let victims = Vec::from_iter(ids.into_iter().map(begin));
+            let mut victims = Vec::from_iter(ids.into_iter().map(begin));
             drop(entries);
+            if let Some((_, asleep)) = &mut self.sleepers {
+                asleep.extend(victims.extract_if(.., |it| it.is_asleep()).map(|it| it.order.id));
+            }
             let saving = store.save(victims);
             freed += saving.freed;
             self.freed += saving.freed;
             match saving.obstacle {
                 None => {}
                 Some(_) if freed > 0 => break,
+                // The store's other buffers may be in memory that is awake.
+                Some(Obstacle::Failed(error))
+                    if error.kind() == ErrorKind::Asleep
+                        && scope == Scope::Device
+                        && self.sleepers.is_none() =>
+                {
+                    self.sleepers = Some((error, FxHashSet::default()));
+                }
                 Some(obstacle) => {
                     let mut entries = store.table.lock()?;
                     if obstacle.may_pass() && entries.with_workers > 0 {

@@ -8,7 +8,7 @@ use bytemuck::Pod;
 
 use super::Spillable;
 use super::entry::OnDevice;
-use crate::alloc::{BudgetAccount, Held, Hold};
+use crate::alloc::{BudgetAccount, Held, Hold, Taker};
 use crate::base::Result;
 use crate::memory::{Buffer, Use, View, ViewMut};
 use crate::runtime::Stream;
@@ -64,6 +64,7 @@ impl<'a, T: Pod> Resident<'a, T> {
         usage: Use,
         through: Arc<BudgetAccount>,
         stream: &Stream,
+        taker: Taker,
     ) -> Result<Self> {
         let Spillable { store, id, .. } = user.0;
         let taken = store.0.table.lock()?.edit(*id, |entry| {
@@ -72,7 +73,9 @@ impl<'a, T: Pod> Resident<'a, T> {
         if let Some((_stale, dependencies)) = taken.filter(|(_, work)| !work.is_empty()) {
             stream.timeline().depend_on(dependencies);
         }
-        let held = Held { entry: *id, bytes: buffer.len(), charged_to: account, through };
+        let holding = buffer.allocation().owner().and_then(|owner| owner.into_holding());
+        let bytes = buffer.len();
+        let held = Held { entry: *id, bytes, charged_to: account, through, holding, taker };
         Ok(Self { buffer, _hold: Hold::new(stream, held), user })
     }
 

@@ -30,13 +30,13 @@ impl Store {
         budget: &Budget<impl MemoryResource>,
         stream: &Stream,
     ) -> Result<OnDevice> {
-        self.drop_if_discarded(id)?;
         let mut room = None;
         let mut has_loaded = false;
         loop {
             let found =
                 poll_fn(|context| self.poll_settled(id, usage, has_loaded, context)).await?;
             match found {
+                Whereabouts::OnDevice(copy) if self.drop_if_discarded(id, &copy)? => {}
                 Whereabouts::OnDevice(copy) => return Ok(copy),
                 Whereabouts::Away(_) if room.is_some() => {
                     has_loaded = self.load(id, budget.account(), &mut room)?;
@@ -55,22 +55,18 @@ impl Store {
         }
     }
 
-    /// A device copy that a sleep has emptied gives way to the saved one.
-    fn drop_if_discarded(&self, id: EntryId) -> Result<()> {
-        let entries = self.table.lock()?;
-        let twice = entries.get(id).filter(|entry| entry.saved.is_some());
-        let Some(buffer) = twice.and_then(|it| Some(it.on_device.as_ref()?.buffer.clone())) else {
-            return Ok(());
-        };
-        drop(entries);
-        if buffer.allocation().resource().is_lost() {
-            let is_stale = |copy: &mut OnDevice| Arc::ptr_eq(&copy.buffer, &buffer);
-            let stale = self.table.lock()?.edit(id, |entry| {
-                entry.on_device.take_if(|copy| entry.saved.is_some() && is_stale(copy))
-            });
-            drop(stale);
+    /// A device copy that a sleep has emptied gives way to the saved one. Says whether it has gone.
+    fn drop_if_discarded(&self, id: EntryId, found: &OnDevice) -> Result<bool> {
+        if !found.buffer.allocation().resource().is_lost() {
+            return Ok(false);
         }
-        Ok(())
+        let is_found = |copy: &mut OnDevice| Arc::ptr_eq(&copy.buffer, &found.buffer);
+        let replace = |entry: &mut Entry| {
+            // `found` keeps the buffer, so nothing is freed under the lock.
+            entry.on_device.take_if(|copy| entry.saved.is_some() && is_found(copy));
+            !entry.on_device.as_mut().is_some_and(is_found)
+        };
+        Ok(self.table.lock()?.edit(id, replace).expect("its owner is borrowed"))
     }
 
     /// Waits out the moves that stand in the way of such a use.

@@ -17,8 +17,10 @@ mod tiers;
 mod workers;
 
 use std::fmt;
+use std::future::poll_fn;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::task::Context;
 
 pub use builder::SpillStoreBuilder;
 use entry::List;
@@ -32,7 +34,7 @@ use workers::Workers;
 
 use crate::alloc::{AccountId, Budget, BudgetAccount, PinnedCache};
 use crate::base::Result;
-use crate::context::DeferredDrop;
+use crate::context::{DeferredDrop, TimeSlice};
 use crate::runtime::{Device, Stream};
 
 /// Where a device's [`Spillable`] buffers go when their memory is needed: to pinned memory, and from
@@ -115,14 +117,19 @@ impl SpillStore {
     /// Moves at least `bytes` off the device, or else all the buffers that are not in use.
     ///
     /// # Errors
-    /// The other tiers are full, or a copy or a write failed. The data stays where it was.
+    /// The other tiers are full, or a copy or a write failed, or a buffer is asleep. The data stays where it was.
     pub async fn spill(&self, bytes: usize) -> Result<()> {
         self.0.to_host.driver().check_thread()?;
         let mut evictor = Evictor::new(Some(self), Urgency::Needed);
         let target = self.stats().device.saturating_sub(bytes);
-        while let excess @ 1.. = self.stats().device.saturating_sub(target)
-            && evictor.make_room(Scope::Device, excess).await?
-        {}
+        let mut slice = TimeSlice::default();
+        while let excess @ 1.. = self.stats().device.saturating_sub(target) {
+            let mut evict =
+                |it: &mut Context<'_>| evictor.poll_make_room(Scope::Device, excess, it);
+            if !poll_fn(|context| slice.poll(context, &mut evict)).await? {
+                return evictor.check_none_asleep();
+            }
+        }
         Ok(())
     }
 

@@ -85,6 +85,10 @@ impl Moving {
         }
     }
 
+    pub(super) fn is_asleep(&self) -> bool {
+        self.on_device.as_ref().is_some_and(|buffer| buffer.allocation().resource().is_asleep())
+    }
+
     /// From now on, a request that finds the tiers full waits for it.
     pub(super) fn hand_to_workers(&mut self) {
         if let Ok(mut entries) = self.table.lock() {

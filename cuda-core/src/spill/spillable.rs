@@ -10,7 +10,7 @@ use super::entry::{Entry, EntryId, OnDevice, Saved};
 use super::guard::User;
 use super::moving::{Moving, Route};
 use super::{Resident, ResidentMut, SpillStore};
-use crate::alloc::{Budget, BudgetAccount};
+use crate::alloc::{Budget, BudgetAccount, Taker};
 use crate::base::{Error, ErrorKind, MemoryKind, Rejected, Result};
 use crate::fit::ALIGNMENT;
 use crate::memory::{Buffer, MemoryResource, Use};
@@ -92,7 +92,7 @@ impl<R> Budget<R> {
         }
         let account = match allocation.owner() {
             None if allocation.size() == 0 => Some(self.account().clone()),
-            owner => owner.and_then(|owner| owner.into_account()),
+            owner => owner.and_then(|owner| Some(owner.into_holding()?.account().clone())),
         };
         let account = account.filter(|it| it.is_related_to(self.account())).ok_or_else(|| {
             Error::invalid(
@@ -174,7 +174,8 @@ impl<T: Pod> Spillable<T> {
         }
         let user = User::new(self)?;
         let copy = self.store.0.fetch(self.id, usage, budget, stream).await?;
-        Resident::new(user, copy, usage, budget.account().clone(), stream)
+        let taker = Taker::of_task(Some(stream)).await;
+        Resident::new(user, copy, usage, budget.account().clone(), stream, taker)
     }
 
     fn check_budget(&self, budget: &Budget<impl MemoryResource>) -> Result<()> {

@@ -98,12 +98,13 @@ fn what_requests_hold_and_cost_stays_flat(
     let first = measure(&server, &mut serve)?;
     for _ in 1..REQUESTS / WINDOW {
         let now = measure(&server, &mut serve)?;
-        // On a real GPU, how many requests are unfinished at once varies.
+        // On a real GPU, how many requests are unfinished at once varies. So do the polls and the waits
+        // for them, without bound if the GPU has other users.
         let is_flat = now.streams <= first.streams + 16
             && now.events <= first.events + 32
             && now.reserved <= first.reserved + 16 * 2 * MIB
             && now.address_space <= first.address_space + 16 * 32 * MIB
-            && now.calls <= first.calls * 5 / 4;
+            && (server.rig.machine().is_none() || now.calls <= first.calls * 5 / 4);
         assert!(is_flat, "at first {first:?}, but later {now:?}");
     }
     // Flat at a high level would be a leak too.

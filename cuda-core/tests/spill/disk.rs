@@ -1,7 +1,10 @@
 //! The store's file.
 
 use std::fs::File;
+use std::io::{BufRead, BufReader, Read};
 use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Command, Stdio};
 
 use cuda_core::{ErrorKind, Result, SpillStore, Tier};
 use cuda_test_utils::{Latch, rig};
@@ -13,7 +16,6 @@ fn the_file(engine: &Engine) -> Result<File> {
     Ok(File::options().read(true).write(true).open(open_file_in(engine.folder.path()).unwrap())?)
 }
 
-/// A file with no name and no link goes with its last descriptor, as it does at a kill.
 #[test]
 fn the_file_has_no_name_is_its_owners_alone_and_keeps_to_its_cap() -> Result<()> {
     let engine = Engine::new(1, 0, 4)?;
@@ -27,6 +29,42 @@ fn the_file_has_no_name_is_its_owners_alone_and_keeps_to_its_cap() -> Result<()>
     let Engine { budget, store, folder, .. } = engine;
     drop((budget, store));
     assert_eq!(open_file_in(folder.path()), None);
+    Ok(())
+}
+
+/// The child is this same test, which fills a file in the folder that it is given and waits.
+#[test]
+fn the_file_is_gone_after_a_kill() -> Result<()> {
+    const FOLDER: &str = "FERRULE_TEST_SPILL_FOLDER";
+    if let Some(folder) = std::env::var_os(FOLDER) {
+        let rig = rig();
+        let device = rig.device();
+        let store = SpillStore::builder(&device).directory(&folder, 8 * PIECE).build()?;
+        let budget = store.budget(device.arena()?.clone(), PIECE);
+        let stream = device.new_stream()?;
+        let parts = (0..4).map(|seed| piece_in(&budget, &stream, seed, 0));
+        let _parts = parts.collect::<Result<Vec<_>>>()?;
+        let descriptor = open_file_in(folder.as_ref()).unwrap();
+        println!("\nspilled to {}", descriptor.file_name().unwrap().display());
+        // This ends only if the parent does.
+        return Ok(std::io::stdin().read_to_end(&mut Vec::new()).map(drop)?);
+    }
+    let folder = tempfile::tempdir()?;
+    let mut child = Command::new(std::env::current_exe()?)
+        .args(["--exact", "disk::the_file_is_gone_after_a_kill", "--nocapture"])
+        .env(FOLDER, folder.path())
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()?;
+    let mut lines = BufReader::new(child.stdout.take().unwrap()).lines().map_while(Result::ok);
+    let descriptor = lines.find_map(|line| Some(line.strip_prefix("spilled to ")?.to_owned()));
+    let file = File::open(format!("/proc/{}/fd/{}", child.id(), descriptor.unwrap_or_default()));
+    child.kill()?;
+    assert_eq!(child.wait()?.signal(), Some(libc::SIGKILL));
+    // Only this descriptor keeps it now.
+    let metadata = file?.metadata()?;
+    assert!(metadata.len() >= 3 * PIECE as u64);
+    assert_eq!((metadata.nlink(), folder.path().read_dir()?.count()), (0, 0));
     Ok(())
 }
 

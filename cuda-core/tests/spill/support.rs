@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::task::{Context, Poll, Wake, Waker};
+use std::time::{Duration, Instant};
 
 use cuda_core::{
     Arena, Budget, KIB, OutOfMemoryCause, Result, SpillStore, Spillable, Stream, Tier,
@@ -39,7 +40,7 @@ impl Engine {
             builder = builder.directory(folder.path(), disk);
         }
         let store = builder.build()?;
-        let budget = store.budget(Arena::builder(&device).build()?, on_device);
+        let budget = patient(store.budget(Arena::builder(&device).build()?, on_device));
         Ok(Self { budget, store, stream: device.new_stream()?, folder, rig })
     }
 
@@ -66,6 +67,11 @@ impl Engine {
     pub(crate) fn spill_all(&self) -> Result<()> {
         block_on(self.store.spill(usize::MAX))
     }
+}
+
+/// With no timeouts, so that only what a test does wakes its tasks.
+pub(crate) fn patient<R>(budget: Budget<R>) -> Budget<R> {
+    budget.deadlock_timeout(Duration::MAX).stall_timeout(Duration::MAX)
 }
 
 pub(crate) fn words(seed: u32, len: usize) -> Vec<u32> {
@@ -147,6 +153,27 @@ impl<'a, T> Task<'a, T> {
     pub(crate) fn finish(mut self) -> T {
         self.run().expect("the task is still waiting")
     }
+
+    /// For a task that an alarm or another thread wakes.
+    #[track_caller]
+    pub(crate) fn finish_later(mut self) -> T {
+        run_for(FOREVER, &mut [&mut self]).expect("the task hangs").1
+    }
+}
+
+pub(crate) const FOREVER: Duration = Duration::from_secs(60);
+
+/// Runs the tasks as they are woken, until one of them ends. Returns its index too.
+pub(crate) fn run_for<T>(time: Duration, tasks: &mut [&mut Task<'_, T>]) -> Option<(usize, T)> {
+    let start = Instant::now();
+    while start.elapsed() < time {
+        let ended = tasks.iter_mut().enumerate().find_map(|(at, task)| Some((at, task.run()?)));
+        if ended.is_some() {
+            return ended;
+        }
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    None
 }
 
 /// The outcome of a future that must not wait.

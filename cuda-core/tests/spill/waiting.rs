@@ -8,7 +8,7 @@ use rstest::rstest;
 use crate::support::*;
 
 fn budget(stream: &Stream) -> Budget<Device> {
-    Budget::new(stream.device().clone(), 1000)
+    patient(Budget::new(stream.device().clone(), 1000))
 }
 
 #[rstest]

@@ -5,10 +5,14 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
+use rustc_hash::FxHashMap;
+
 use super::family::{Family, Listing};
+use super::holding::{Form, Holding, prune};
+use super::taker::Taker;
 use crate::base::{Mutex, Rank, Usage};
 use crate::context::{BiasedLock, Label};
-use crate::memory::FreeListener;
+use crate::runtime::Stream;
 
 /// Never reused.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -16,7 +20,7 @@ pub(crate) struct AccountId(u64);
 
 /// Locks are taken from child to parent, so a refused charge is never seen by another thread.
 pub(crate) struct BudgetAccount {
-    figures: BiasedLock<Figures>,
+    books: BiasedLock<Books>,
     parent: Option<Arc<BudgetAccount>>,
     /// Whether the parent has been charged the whole limit. It changes only under the lock.
     is_prepaid: AtomicBool,
@@ -32,6 +36,12 @@ pub(crate) struct BudgetAccount {
     /// How far a reservation's limit has been raised for buffers that outsiders keep in it.
     pub(super) overdraft: AtomicUsize,
     listing: Mutex<Option<Arc<Listing>>>,
+}
+
+struct Books {
+    figures: Figures,
+    /// Kept for their takers' next buffers. Each holds the account, so its last handle clears them.
+    holdings: FxHashMap<Taker, Arc<Holding>>,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -97,8 +107,9 @@ impl BudgetAccount {
         family: Arc<Family>,
     ) -> Arc<Self> {
         static NEXT: AtomicU64 = AtomicU64::new(0);
+        let books = Books { figures: Figures { limit, used: 0 }, holdings: FxHashMap::default() };
         Arc::new(Self {
-            figures: BiasedLock::new(Rank::Budget, Figures { limit, used: 0 }),
+            books: BiasedLock::new(Rank::Budget, books),
             parent,
             is_prepaid: AtomicBool::new(funding == Funding::Prepaid),
             is_watched: AtomicBool::new(false),
@@ -126,7 +137,7 @@ impl BudgetAccount {
     }
 
     pub(crate) fn figures(&self) -> Figures {
-        *self.figures.lock()
+        self.books.lock().figures
     }
 
     /// The room that it would have if everything were freed.
@@ -169,8 +180,46 @@ impl BudgetAccount {
         self.debit(bytes).map(|()| Charge { account: self, bytes })
     }
 
+    /// Also finds the taker's holding, under the same hold of the lock.
+    #[inline]
+    pub(super) fn charge_for(
+        &self,
+        taker: Taker,
+        bytes: usize,
+    ) -> (Option<Charge<'_>>, Option<Arc<Holding>>) {
+        let mut books = self.books.lock();
+        let charged = self.debit_in(&mut books.figures, bytes).ok();
+        let holding = books.holdings.get(&taker).cloned();
+        (charged.map(|()| Charge { account: self, bytes }), holding)
+    }
+
+    /// Call on the taker's thread.
+    pub(super) fn holding_of(
+        self: &Arc<Self>,
+        taker: Taker,
+        stream: Option<&Stream>,
+    ) -> Arc<Holding> {
+        let known = self.books.lock().holdings.get(&taker).cloned();
+        known.unwrap_or_else(|| {
+            let holding = Holding::new(self, Form::Buffers, taker, stream);
+            let mut books = self.books.lock();
+            prune(&mut books.holdings, |holding| Arc::strong_count(holding) > 1);
+            books.holdings.insert(taker, holding.clone());
+            holding
+        })
+    }
+
+    pub(super) fn forget_holdings(&self) {
+        let holdings = std::mem::take(&mut self.books.lock().holdings);
+        drop(holdings);
+    }
+
     fn debit(&self, bytes: usize) -> Result<(), Refusal<'_>> {
-        let mut figures = self.figures.lock();
+        self.debit_in(&mut self.books.lock().figures, bytes)
+    }
+
+    #[inline]
+    fn debit_in(&self, figures: &mut Figures, bytes: usize) -> Result<(), Refusal<'_>> {
         if bytes > figures.room() {
             return Err(Refusal { level: self, figures: *figures });
         }
@@ -181,19 +230,37 @@ impl BudgetAccount {
         Ok(())
     }
 
+    /// Calls `note` under the lock.
     #[inline]
-    fn refund(&self, bytes: usize) {
-        if self.credit(bytes) {
+    pub(super) fn refund(&self, bytes: usize, note: impl FnOnce()) {
+        let mut books = self.books.lock();
+        note();
+        let is_watched = self.credit_in(&mut books.figures, bytes);
+        drop(books);
+        if is_watched {
             self.wake_waiters();
         }
     }
 
-    /// Says whether a request may be waiting for it.
     fn credit(&self, bytes: usize) -> bool {
-        let mut figures = self.figures.lock();
+        self.credit_in(&mut self.books.lock().figures, bytes)
+    }
+
+    /// Says whether a request may be waiting for it.
+    #[inline]
+    fn credit_in(&self, figures: &mut Figures, bytes: usize) -> bool {
         figures.used -= bytes;
         let is_watched_above = self.payer().is_some_and(|parent| parent.credit(bytes));
         is_watched_above || self.is_watched.load(Relaxed)
+    }
+
+    /// The free of `bytes` will never come.
+    pub(super) fn note_leak(&self, bytes: usize) {
+        for level in self.levels() {
+            level.leaked.fetch_add(bytes, Relaxed);
+            // It takes the waiters' lock, so a request that is being queued sees the count or is woken.
+            self.family.waiters.wake(level);
+        }
     }
 
     /// Has the requests that are queued here, or above, look again. Hold no lock.
@@ -205,35 +272,35 @@ impl BudgetAccount {
     }
 
     pub(super) fn available(&self) -> usize {
-        let figures = self.figures.lock();
-        self.payer().map_or(usize::MAX, Self::available).min(figures.room())
+        let books = self.books.lock();
+        self.payer().map_or(usize::MAX, Self::available).min(books.figures.room())
     }
 
     /// For a reservation, whose parent has been charged the bytes.
     pub(super) fn raise_limit(&self, charge: Charge<'_>) {
-        self.figures.lock().limit += charge.keep();
+        self.books.lock().figures.limit += charge.keep();
         self.wake_waiters();
     }
 
     /// Gives the parent up to `bytes` of what a reservation has not spent, and says how much that was.
     pub(super) fn lower_limit(&self, bytes: usize) -> usize {
         let Some(parent) = self.reserved_from() else { return 0 };
-        let mut figures = self.figures.lock();
-        let bytes = bytes.min(figures.room());
-        figures.limit -= bytes;
+        let mut books = self.books.lock();
+        let bytes = bytes.min(books.figures.room());
+        books.figures.limit -= bytes;
         self.overdraft.store(self.overdraft.load(Relaxed).saturating_sub(bytes), Relaxed);
         parent.credit(bytes);
-        drop(figures);
+        drop(books);
         self.wake_waiters();
         bytes
     }
 
     /// Leaves the parent charged for only what the reservation's buffers hold. Wake the waiters next.
     pub(super) fn end_reservation(&self) {
-        let figures = self.figures.lock();
+        let books = self.books.lock();
         self.is_prepaid.store(false, Relaxed);
         if let Some(parent) = self.payer() {
-            parent.credit(figures.room());
+            parent.credit(books.figures.room());
         }
     }
 
@@ -270,28 +337,6 @@ impl Charge<'_> {
 
 impl Drop for Charge<'_> {
     fn drop(&mut self) {
-        self.account.refund(self.bytes);
-    }
-}
-
-impl FreeListener for BudgetAccount {
-    fn on_free(self: Arc<Self>, bytes: usize) {
-        self.refund(bytes);
-    }
-
-    fn on_truncation(&self, bytes: usize) {
-        self.refund(bytes);
-    }
-
-    fn on_leak(&self, bytes: usize) {
-        for level in self.levels() {
-            level.leaked.fetch_add(bytes, Relaxed);
-            // It takes the waiters' lock, so a request that is being queued sees the count or is woken.
-            self.family.waiters.wake(level);
-        }
-    }
-
-    fn into_account(self: Arc<Self>) -> Option<Arc<BudgetAccount>> {
-        Some(self)
+        self.account.refund(self.bytes, || ());
     }
 }

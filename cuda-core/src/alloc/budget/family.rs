@@ -2,8 +2,8 @@
 
 use std::sync::{Arc, Once, OnceLock, Weak};
 
-use super::BudgetAccount;
 use super::waiters::Waiters;
+use super::{BudgetAccount, Holding};
 use crate::base::{MemoryHolder, MemoryKind, Mutex, Rank};
 use crate::context::{
     Cache, DeviceState, DriverLink, DriverState, DropWatcher, Entered, WeakDeviceState, push_weak,
@@ -16,6 +16,7 @@ pub(super) struct Family {
     /// The labels from before that.
     unlisted: Mutex<Vec<Weak<Listing>>>,
     pub(super) waiters: Waiters,
+    holdings: Mutex<Vec<Weak<Holding>>>,
     watches_drops: Once,
 }
 
@@ -32,6 +33,7 @@ impl Family {
             device: OnceLock::new(),
             unlisted: Mutex::new(Rank::BudgetLabel, Vec::new()),
             waiters: Waiters::default(),
+            holdings: Mutex::new(Rank::BudgetLabel, Vec::new()),
             watches_drops: Once::new(),
         })
     }
@@ -51,6 +53,18 @@ impl Family {
         for listing in unlisted.drain(..).filter_map(|listing| listing.upgrade()) {
             gpu.add_cache(&listing, Some(listing.label.clone()));
         }
+    }
+
+    pub(super) fn gpu(&self) -> Option<DeviceState> {
+        self.device.get()?.0.upgrade()
+    }
+
+    pub(super) fn add_holding(&self, holding: &Arc<Holding>) {
+        push_weak(&mut self.holdings.lock(), Arc::downgrade(holding));
+    }
+
+    pub(super) fn holdings(&self) -> Vec<Arc<Holding>> {
+        self.holdings.lock().iter().filter_map(Weak::upgrade).collect()
     }
 
     /// It is listed for as long as the result exists.

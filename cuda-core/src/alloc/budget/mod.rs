@@ -1,32 +1,42 @@
 //! Limits that nest, over any resource.
 
 mod account;
+mod draw;
 mod family;
+mod holding;
 mod request;
 mod reservation;
+mod stack;
+mod survey;
+mod taker;
 mod waiters;
+mod watch;
 
 use std::fmt;
+use std::future::poll_fn;
 use std::num::NonZeroUsize;
 use std::panic::Location;
 use std::sync::Arc;
+use std::time::Duration;
 
 pub(crate) use account::{AccountId, BudgetAccount};
 use account::{Charge, Funding};
 use bytemuck::Pod;
+use draw::Draw;
 use family::Family;
+pub(crate) use holding::Holding;
 use request::Request;
 use reservation::ReservationEnd;
+pub(crate) use taker::Taker;
 pub(crate) use waiters::{Held, Hold};
+use watch::Timeouts;
 
-use crate::base::{Error, ErrorKind, KIB, MemoryKind, Result, Usage};
+use crate::base::{Error, MemoryKind, Result, Usage};
+use crate::context::TimeSlice;
 use crate::ext::record::{self, observe};
 use crate::memory::{Allocation, Buffer, MemoryResource, byte_size};
 use crate::runtime::Stream;
-use crate::spill::{Evictor, Scope, SpillStore, Urgency};
-
-/// The least that is spilled for a request that the resource refuses. Each refusal doubles the total.
-const FIRST_EVICTION: usize = 256 * KIB;
+use crate::spill::{Evictor, SpillStore, Urgency};
 
 /// A cap on the bytes that are drawn from a resource. Clones share it.
 ///
@@ -53,15 +63,17 @@ const FIRST_EVICTION: usize = 256 * KIB;
 /// They are served in the order that they came, after those whose task is known to hold memory.
 /// Dropping one gives up its turn and loses nothing. The other methods neither wait nor queue.
 ///
-/// A wait fails at once if the request is over a cap. It fails with
-/// [`OutOfMemoryCause::Deadlock`](crate::OutOfMemoryCause::Deadlock) if the memory is with holders
-/// that are themselves waiting. A holder is a reservation, which waits when it grows or is full, or a
-/// stream, which holds the spillable buffers that were got for it.
+/// A wait fails at once if the request is over a cap. If the memory is with tasks that are themselves
+/// waiting, one of them fails with [`OutOfMemoryCause::Deadlock`](crate::OutOfMemoryCause::Deadlock):
+/// at once where that is certain, or else after [`Budget::deadlock_timeout`]. Memory that nobody uses
+/// or frees is waited for until [`Budget::stall_timeout`].
 pub struct Budget<R> {
     root: Arc<Root<R>>,
     account: Arc<BudgetAccount>,
     /// The reservations that this budget is, or lies inside.
     leases: Vec<Arc<ReservationEnd>>,
+    timeouts: Timeouts,
+    _open: Arc<OpenAccount>,
 }
 
 static_assertions::assert_impl_all!(Budget<super::Pool>: Send, Sync);
@@ -72,6 +84,17 @@ struct Root<R> {
     store: Option<SpillStore>,
 }
 
+/// Lasts for as long as anyone can allocate from the account.
+struct OpenAccount(Arc<BudgetAccount>);
+
+impl Drop for OpenAccount {
+    fn drop(&mut self) {
+        if !self.0.family().driver.is_forked() {
+            self.0.forget_holdings();
+        }
+    }
+}
+
 impl<R> Budget<R> {
     /// Lets buffers from `resource` hold `cap` bytes together.
     pub fn new(resource: R, cap: usize) -> Self {
@@ -80,14 +103,24 @@ impl<R> Budget<R> {
 
     pub(crate) fn with_store(resource: R, cap: usize, store: Option<SpillStore>) -> Self {
         let account = BudgetAccount::root(cap, Family::new());
-        Self { root: Arc::new(Root { resource, store }), account, leases: Vec::new() }
+        Self {
+            root: Arc::new(Root { resource, store }),
+            _open: Arc::new(OpenAccount(account.clone())),
+            account,
+            leases: Vec::new(),
+            timeouts: Timeouts::DEFAULT,
+        }
+    }
+
+    fn with_account(&self, account: Arc<BudgetAccount>) -> Self {
+        Self { _open: Arc::new(OpenAccount(account.clone())), account, ..self.clone() }
     }
 
     /// A budget whose buffers count against `cap` and against this one. The caps of children
     /// may add up to more than their parent's.
     #[must_use]
     pub fn child(&self, cap: usize) -> Self {
-        Self { account: self.account.child(cap, Funding::AsUsed), ..self.clone() }
+        self.with_account(self.account.child(cap, Funding::AsUsed))
     }
 
     /// Names the budget and its clones, in [the memory report](crate::Device::memory_report), and in
@@ -95,6 +128,25 @@ impl<R> Budget<R> {
     #[must_use]
     pub fn label(self, label: impl Into<Arc<str>>) -> Self {
         self.account.set_label(label.into());
+        self
+    }
+
+    /// How long a [wait](#waiting) lasts if the memory was taken by tasks that are now waiting, and
+    /// nothing in the budget is taken, freed or used on the device. They may have handed it on, so raise
+    /// this if a consumer can be idle for longer. The default is 5 s, and [`Duration::MAX`] is for ever.
+    ///
+    /// It holds for the requests of this handle, and of the clones, children and reservations made from it.
+    #[must_use]
+    pub fn deadlock_timeout(mut self, timeout: Duration) -> Self {
+        self.timeouts.deadlock = timeout;
+        self
+    }
+
+    /// Like [`Budget::deadlock_timeout`], for memory that is neither used on the device nor freed, whoever
+    /// took it. The cause is then [`Stalled`](crate::OutOfMemoryCause::Stalled). The default is 5 minutes.
+    #[must_use]
+    pub fn stall_timeout(mut self, timeout: Duration) -> Self {
+        self.timeouts.stall = timeout;
         self
     }
 
@@ -129,15 +181,16 @@ impl<R> Budget<R> {
     }
 
     fn request<'a>(&'a self, bytes: usize, stream: Option<&'a Stream>) -> Request<'a> {
-        Request { account: &self.account, store: self.store(), bytes, stream, growing: None }
+        let Self { account, timeouts, .. } = self;
+        Request { account, store: self.store(), bytes, stream, growing: None, timeouts: *timeouts }
     }
 }
 
 impl<R: MemoryResource> Budget<R> {
     /// Like [`MemoryResource::alloc`], and [waits](#waiting) until the budgets have room.
     ///
-    /// The resource is then asked as usual. An arena at its cap blocks until queued work has finished
-    /// with the memory that was freed.
+    /// If the resource then has to wait for queued work to finish with freed memory, as an arena does at
+    /// its cap, that is awaited too.
     #[track_caller]
     pub fn alloc_async<'a, T: Pod>(
         &'a self,
@@ -165,9 +218,11 @@ impl<R: MemoryResource> Budget<R> {
     ) -> Result<Allocation> {
         self.attach(stream)?;
         let charge = self.request(bytes.get(), Some(holder)).in_turn().await?;
-        let outcome = self.root.resource.allocate(stream, bytes);
-        let allocation = self.retry_by_spilling(outcome, stream, bytes, Urgency::Needed).await?;
-        Ok(self.spend(charge, allocation))
+        let (mut draw, mut slice) =
+            (self.draw(stream, bytes, Urgency::Needed), TimeSlice::default());
+        let allocation = poll_fn(|context| slice.poll(context, |it| draw.poll(it))).await?;
+        let taker = Taker::of_task(Some(holder)).await;
+        Ok(spend(charge, self.account.holding_of(taker, Some(holder)), allocation))
     }
 
     /// Memory that nobody needs yet, if it can be had with no wait, and out of nobody's turn.
@@ -178,9 +233,8 @@ impl<R: MemoryResource> Budget<R> {
     ) -> Option<Allocation> {
         self.attach(stream).ok()?;
         let charge = self.request(bytes.get(), None).ahead()?;
-        let outcome = self.root.resource.allocate(stream, bytes);
-        let retried = self.retry_by_spilling(outcome, stream, bytes, Urgency::Ahead);
-        Some(self.spend(charge, pollster::block_on(retried).ok()?))
+        let drawn = TimeSlice::default().run(|| self.draw(stream, bytes, Urgency::Ahead).wait());
+        Some(spend(charge, self.account.holding_of(Taker::of_call(None), None), drawn.ok()?))
     }
 
     #[inline]
@@ -190,35 +244,27 @@ impl<R: MemoryResource> Budget<R> {
         Ok(())
     }
 
-    #[inline]
-    fn spend(&self, charge: Charge<'_>, allocation: Allocation) -> Allocation {
-        allocation.with_listener(self.account.clone(), charge.keep())
-    }
-
-    /// A resource may refuse what the budgets allow, as its memory is fragmented or has other users.
-    /// Any spillable buffer may then help.
-    async fn retry_by_spilling(
-        &self,
-        mut outcome: Result<Allocation>,
-        stream: &Stream,
+    fn draw<'a>(
+        &'a self,
+        stream: &'a Stream,
         bytes: NonZeroUsize,
         urgency: Urgency,
-    ) -> Result<Allocation> {
+    ) -> Draw<'a, R> {
         let store = self.store().filter(|_| self.kind() == MemoryKind::Device);
-        let mut evictor = Evictor::new(store, urgency);
-        let least = bytes.get().max(FIRST_EVICTION);
-        while outcome.as_ref().is_err_and(|error| spilling_could_mend(error, bytes))
-            && evictor.make_room(Scope::Device, least.max(evictor.freed)).await?
-        {
-            outcome = self.root.resource.allocate(stream, bytes);
-        }
-        outcome
+        let evictor = Evictor::new(store, urgency);
+        Draw { resource: &self.root.resource, stream, bytes, evictor, refusal: None }
     }
 
     #[cold]
     #[inline(never)]
-    fn charge_slowly<'a>(&'a self, stream: &'a Stream, bytes: usize) -> Result<Charge<'a>> {
-        self.request(bytes, Some(stream)).now()
+    fn charge_slowly<'a>(
+        &'a self,
+        charge: Option<Charge<'a>>,
+        stream: &'a Stream,
+        bytes: usize,
+    ) -> Result<(Charge<'a>, Arc<Holding>)> {
+        let charge = charge.map_or_else(|| self.request(bytes, Some(stream)).now(), Ok)?;
+        Ok((charge, self.account.holding_of(Taker::of_call(Some(stream)), Some(stream))))
     }
 
     #[cold]
@@ -229,27 +275,28 @@ impl<R: MemoryResource> Budget<R> {
         stream: &Stream,
         bytes: NonZeroUsize,
     ) -> Result<Allocation> {
-        pollster::block_on(self.retry_by_spilling(Err(error), stream, bytes, Urgency::Needed))
+        Draw { refusal: Some(error), ..self.draw(stream, bytes, Urgency::Needed) }.wait()
     }
 }
 
-fn spilling_could_mend(error: &Error, bytes: NonZeroUsize) -> bool {
-    let limit = error.out_of_memory().and_then(|report| {
-        report.usage.cap.into_iter().chain(report.device.map(|device| device.total)).min()
-    });
-    error.kind() == ErrorKind::OutOfMemory && limit.is_none_or(|limit| bytes.get() <= limit)
+#[inline]
+fn spend(charge: Charge<'_>, holding: Arc<Holding>, allocation: Allocation) -> Allocation {
+    let bytes = charge.keep();
+    holding.note_taken(bytes);
+    allocation.with_listener(holding, bytes)
 }
 
 impl<R: MemoryResource> MemoryResource for Budget<R> {
     fn allocate(&self, stream: &Stream, bytes: NonZeroUsize) -> Result<Allocation> {
         self.attach(stream)?;
-        let charge = match self.account.charge(bytes.get()) {
-            Ok(charge) => charge,
-            Err(_) => self.charge_slowly(stream, bytes.get())?,
-        };
+        let (charge, holding) =
+            match self.account.charge_for(Taker::of_call(Some(stream)), bytes.get()) {
+                (Some(charge), Some(holding)) => (charge, holding),
+                (charge, _) => self.charge_slowly(charge, stream, bytes.get())?,
+            };
         match self.root.resource.allocate(stream, bytes) {
-            Ok(allocation) => Ok(self.spend(charge, allocation)),
-            Err(error) => Ok(self.spend(charge, self.allocate_again(error, stream, bytes)?)),
+            Ok(allocation) => Ok(spend(charge, holding, allocation)),
+            Err(error) => Ok(spend(charge, holding, self.allocate_again(error, stream, bytes)?)),
         }
     }
 
@@ -269,8 +316,13 @@ impl<R: MemoryResource> MemoryResource for Budget<R> {
 
 impl<R> Clone for Budget<R> {
     fn clone(&self) -> Self {
-        let Self { root, account, leases } = self;
-        Self { root: root.clone(), account: account.clone(), leases: leases.clone() }
+        Self {
+            root: self.root.clone(),
+            account: self.account.clone(),
+            leases: self.leases.clone(),
+            timeouts: self.timeouts,
+            _open: self._open.clone(),
+        }
     }
 }
 

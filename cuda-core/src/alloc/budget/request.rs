@@ -8,8 +8,11 @@ use std::time::Duration;
 
 use super::BudgetAccount;
 use super::account::{Charge, Refusal};
+use super::taker::Taker;
 use super::waiters::{Attempt, Place};
+use super::watch::Timeouts;
 use crate::base::{BudgetVerdict, Error, OutOfMemoryCause, Result, Shortage};
+use crate::context::{DriverState, Entered, TimeSlice};
 use crate::runtime::Stream;
 use crate::spill::{Evictor, Scope, SpillStore, Urgency};
 
@@ -22,6 +25,7 @@ pub(super) struct Request<'a> {
     pub(super) stream: Option<&'a Stream>,
     /// The reservation that the bytes are to be added to.
     pub(super) growing: Option<&'a Arc<BudgetAccount>>,
+    pub(super) timeouts: Timeouts,
 }
 
 impl<'a> Request<'a> {
@@ -60,21 +64,34 @@ impl<'a> Request<'a> {
     pub(super) async fn in_turn(self) -> Result<Charge<'a>> {
         let mut place = Place::new(self);
         let mut evictor = Evictor::new(self.store, Urgency::Needed);
-        let charge = poll_fn(|context| self.poll(&mut place, &mut evictor, context)).await?;
-        Ok(self.granted(charge))
+        let mut slice = TimeSlice::default();
+        let family = self.account.family();
+        let poll = |context: &mut Context<'_>| {
+            let driver = family.driver.get();
+            let entered = driver.as_ref().map(|driver| driver.enter()).transpose()?;
+            let driver = driver.as_deref().zip(entered.as_ref());
+            let outcome = slice.poll(context, |it| self.poll(driver, &mut place, &mut evictor, it));
+            if outcome.is_pending() {
+                family.keep_watch(self.timeouts, entered.as_ref())?;
+            }
+            outcome
+        };
+        Ok(self.granted(poll_fn(poll).await?))
     }
 
     fn poll(
         self,
+        driver: Option<(&DriverState, &Entered)>,
         place: &mut Place<'a>,
         evictor: &mut Evictor<'_>,
         context: &mut Context<'_>,
     ) -> Poll<Result<Charge<'a>>> {
         let family = self.account.family();
-        let driver = family.driver.get();
-        let entered = driver.as_ref().map(|driver| driver.enter()).transpose()?;
+        let taker = Taker::of_poll(context, place, self.stream);
+        let evicted = evictor.freed;
+        let mut verdict = None;
         loop {
-            let attempt = place.attempt(context.waker().clone());
+            let attempt = place.attempt(taker, context.waker().clone());
             // Once it is queued, since a cap that shrinks from then on wakes it.
             if !matches!(attempt, Attempt::Granted(_)) {
                 self.check_caps()?;
@@ -85,13 +102,16 @@ impl<'a> Request<'a> {
                 Attempt::Deadlocked(refusal) => {
                     return Poll::Ready(Err(self.error(refusal, OutOfMemoryCause::Deadlock)));
                 }
-                Attempt::Short(refusal) => refusal,
+                Attempt::Short(refusal, cause) => {
+                    verdict = verdict.or(cause);
+                    refusal
+                }
             };
             let (scope, lacking) = self.shortfall(refusal);
             if ready!(evictor.poll_make_room(scope, lacking, context))? {
                 continue;
             }
-            if let Some((driver, entered)) = driver.as_ref().zip(entered.as_ref()) {
+            if let Some((driver, entered)) = driver {
                 family.watch_drops(driver);
                 if driver.await_drops(entered, Duration::MAX) {
                     continue;
@@ -101,6 +121,11 @@ impl<'a> Request<'a> {
             let lent = self.lent_to_outsiders(refusal.level);
             if self.overdraw(refusal.level, lent) {
                 continue;
+            }
+            TimeSlice::check_not_cut_short()?;
+            // The survey counted the buffers that could be spilled.
+            if let Some(cause) = verdict.filter(|_| evictor.freed == evicted) {
+                return Poll::Ready(Err(self.error(refusal, cause)));
             }
             if !is_alone || lent > 0 {
                 return Poll::Pending;
@@ -176,7 +201,16 @@ impl<'a> Request<'a> {
 
     fn error(self, refusal: Refusal<'_>, cause: OutOfMemoryCause) -> Error {
         let shortage = Shortage::of_memory("a budget", self.bytes, refusal.figures.usage());
-        let verdict = BudgetVerdict { cause, label: refusal.level.label() };
+        let mut holders = Vec::new();
+        if cause != OutOfMemoryCause::BudgetReached {
+            for holding in self.account.family().holdings() {
+                let is_counted = holding.charged_levels().any(|it| it.id() == refusal.level.id());
+                if let bytes @ 1.. = if is_counted { holding.bytes() } else { 0 } {
+                    holders.push((holding.account.label(), bytes));
+                }
+            }
+        }
+        let verdict = BudgetVerdict { cause, label: refusal.level.label(), holders };
         let Some(gpu) = self.stream.map(Stream::gpu) else { return shortage.over_budget(verdict) };
         gpu.enter().map_or_else(|error| error, |it| gpu.over_budget(&it, shortage, verdict))
     }

@@ -3,14 +3,15 @@
 use std::sync::Arc;
 
 use super::account::{Charge, Funding};
+use super::holding::Form;
 use super::request::Request;
-use super::{Budget, BudgetAccount};
+use super::{Budget, Holding, Taker};
 use crate::base::{Error, Result};
 use crate::spill::SpillStore;
 
 /// Ends a reservation when its last handle goes. Buffers do not hold it.
 pub(super) struct ReservationEnd {
-    account: Arc<BudgetAccount>,
+    holding: Arc<Holding>,
     store: Option<SpillStore>,
 }
 
@@ -25,15 +26,13 @@ impl<R> Budget<R> {
     /// # Errors
     /// [`ErrorKind::OutOfMemory`](crate::ErrorKind) if this budget or one above it lacks the room.
     pub fn reserve(&self, bytes: usize) -> Result<Self> {
-        Ok(self.reservation(self.request(bytes, None).now()?))
+        Ok(self.reservation(self.request(bytes, None).now()?, Taker::of_call(None)))
     }
 
     /// Like [`Budget::reserve`], and [waits](#waiting) for the room.
-    ///
-    /// A job that has a reservation gets more with [`Budget::grow_async`]. A second reservation would
-    /// be taken for another job's, so the wait could be for the job itself.
     pub async fn reserve_async(&self, bytes: usize) -> Result<Self> {
-        Ok(self.reservation(self.request(bytes, None).in_turn().await?))
+        let charge = self.request(bytes, None).in_turn().await?;
+        Ok(self.reservation(charge, Taker::of_task(None).await))
     }
 
     /// Adds `bytes` to a reservation.
@@ -59,10 +58,11 @@ impl<R> Budget<R> {
         self.account.lower_limit(bytes)
     }
 
-    fn reservation(&self, charge: Charge<'_>) -> Self {
+    fn reservation(&self, charge: Charge<'_>, taker: Taker) -> Self {
         let account = self.account.child(charge.keep(), Funding::Prepaid);
-        let mut reservation = Self { account: account.clone(), ..self.clone() };
-        reservation.leases.push(Arc::new(ReservationEnd { account, store: self.store().cloned() }));
+        let holding = Holding::new(&account, Form::Reservation, taker, None);
+        let mut reservation = self.with_account(account);
+        reservation.leases.push(Arc::new(ReservationEnd { holding, store: self.store().cloned() }));
         reservation
     }
 
@@ -75,13 +75,14 @@ impl<R> Budget<R> {
 
 impl Drop for ReservationEnd {
     fn drop(&mut self) {
-        if self.account.family().driver.is_forked() {
+        let account = self.holding.account();
+        if account.family().driver.is_forked() {
             return;
         }
-        self.account.end_reservation();
+        account.end_reservation();
         if let Some(store) = &self.store {
-            store.note_reservation_ended(self.account.id());
+            store.note_reservation_ended(account.id());
         }
-        self.account.wake_waiters();
+        account.wake_waiters();
     }
 }

@@ -92,10 +92,12 @@ impl Shortage {
 pub(crate) struct BudgetVerdict {
     pub(crate) cause: OutOfMemoryCause,
     pub(crate) label: Option<Arc<str>>,
+    /// What a wait was for, by the label of the budget that it was taken from.
+    pub(crate) holders: Vec<(Option<Arc<str>>, usize)>,
 }
 
 impl BudgetVerdict {
     pub(crate) fn apply(self, report: OutOfMemory) -> OutOfMemory {
-        OutOfMemory { cause: self.cause, budget: self.label, ..report }
+        OutOfMemory { cause: self.cause, budget: self.label, awaited: self.holders, ..report }
     }
 }

@@ -57,6 +57,7 @@ pub struct OutOfMemory {
     /// The holders that a [`MemoryReport`](crate::MemoryReport) lists, largest first.
     pub memory_holders: Vec<MemoryHolder>,
     pub(crate) processes: OtherProcesses,
+    pub(crate) awaited: Vec<(Option<Arc<str>>, usize)>,
 }
 
 impl OutOfMemory {
@@ -76,6 +77,7 @@ impl OutOfMemory {
             holders: Vec::new(),
             memory_holders: Vec::new(),
             processes: OtherProcesses::default(),
+            awaited: Vec::new(),
         }
     }
 
@@ -95,8 +97,13 @@ impl OutOfMemory {
             Cause::CapReached => "drop some buffers, or raise the cap",
             Cause::BudgetReached => "drop some buffers or reservations, or raise the budget",
             Cause::Deadlock => {
-                "let go of what this task holds and start again, reserve all that it needs at once, \
-                 or give each task a stream of its own"
+                "let go of what this task holds and start again, or reserve all that it needs at once; \
+                 if other tasks have the memory, give each a stream of its own, or raise \
+                 `Budget::deadlock_timeout`"
+            }
+            Cause::Stalled => {
+                "drop what is no longer needed, or raise the budget; if its holders may be idle for so \
+                 long, raise `Budget::stall_timeout`"
             }
             Cause::DeviceFull => {
                 "drop some buffers, or see in nvidia-smi what else uses the device"
@@ -129,6 +136,7 @@ impl OutOfMemory {
             Cause::CapReached => "its cap is reached",
             Cause::BudgetReached => "the budget is spent",
             Cause::Deadlock => "all that hold the budget are waiting for more",
+            Cause::Stalled => "those that hold the budget neither use it nor let go",
             Cause::DeviceFull => "the device is full",
             Cause::HostFull => "the host is full",
             Cause::Fragmented => "its idle memory is fragmented",
@@ -178,6 +186,11 @@ impl fmt::Display for OutOfMemory {
             write!(f, "\n  it holds: {live} live, {awaiting_free} awaiting free, {cached} cached")?;
             cap.iter().try_for_each(|&cap| write!(f, ", under a cap of {}", Size(cap)))?;
         }
+        let awaited = self.awaited.iter().map(|(label, bytes)| match label {
+            Some(label) => (format!("a user of {label:?}"), *bytes),
+            None => ("a user of a budget with no label".into(), *bytes),
+        });
+        write_holders(f, "waited for: ", awaited)?;
         if let Some(MemoryInfo { free, total, .. }) = self.device {
             write!(f, "\n  device: {} free of {}", Size(free), Size(total))?;
         }

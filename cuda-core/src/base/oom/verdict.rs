@@ -15,6 +15,8 @@ pub enum OutOfMemoryCause {
     BudgetReached,
     /// A budget that was [waited for](crate::Budget#waiting), whose holders are all waiting too.
     Deadlock,
+    /// A budget that was waited for, whose holders have long neither used their memory nor freed it.
+    Stalled,
     /// The device's memory.
     DeviceFull,
     /// The host's memory, a control group's limit on it, or the share of it that may be page-locked.

@@ -92,8 +92,8 @@ impl Stream {
         let is_ours = |innermost: &Option<Arc<Capture>>| {
             innermost.as_ref().zip(self.capture()).is_some_and(|(it, ours)| Arc::ptr_eq(it, ours))
         };
-        // A hook, such as one that spills under pressure, is no part of the closure that it interrupts.
-        if INNERMOST.with_borrow(is_ours) || is_in_hook() {
+        // A hook or a spill store that makes room is no part of the closure that it interrupts.
+        if INNERMOST.with_borrow(is_ours) || is_in_hook() || self.timeline().serves_all_users() {
             return Ok(());
         }
         Err(Error::of(

@@ -13,7 +13,7 @@ use crate::memory::Allocation;
 /// For a write, its maker holds the allocation borrowed mutably.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Access<'a> {
-    allocation: &'a Allocation,
+    pub(super) allocation: &'a Allocation,
     pub(super) usage: Use,
     pub(super) footprint: Footprint,
 }

@@ -36,6 +36,10 @@ impl Resource {
         self.lock().contents().has_lost()
     }
 
+    pub(crate) fn is_asleep(&self) -> bool {
+        self.gate().is_some_and(|gate| !gate.is_open())
+    }
+
     /// The work that a read would wait for.
     pub(crate) fn last_writes(&self) -> Tickets {
         self.lock().accesses.conflicting(Use::Read).cloned().collect()

@@ -139,6 +139,7 @@ impl Stream {
             access.check_driver(self.driver())?;
             if let Operation::Recorded(capture, _) = operation {
                 checked.passes.extend(Captured::declare(capture, self, access, epoch)?);
+                access.allocation.note_new_user(self);
                 continue;
             }
             match operation {
@@ -238,6 +239,9 @@ impl Stream {
         tracked.refresh(&resource.fast_path);
         let conflicts_with_replays = tracked.conflicts_with_replays(usage);
         drop((tracked, old_home));
+        if is_new {
+            access.allocation.note_new_user(self);
+        }
         checked.needs_mark |= resource.kind().is_host_visible() || (is_new && !is_frozen);
         Ok(Admitted { conflicts_with_replays, has_lost })
     }

@@ -4,17 +4,23 @@
 //! keeps its turn when it moves. It takes its bytes all at once, when it is polled, so a request that
 //! is dropped has nothing to give back.
 
+mod rulings;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
+use std::time::Instant;
 
+pub(super) use rulings::{Ruling, Wait};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::account::{Charge, Refusal};
 use super::request::Request;
-use super::{AccountId, BudgetAccount};
-use crate::base::{Mutex, Rank};
+use super::taker::{Clue, Taker};
+use super::watch::{Timeouts, Watch};
+use super::{AccountId, BudgetAccount, Holding};
+use crate::base::{Mutex, OutOfMemoryCause, Rank};
 use crate::context::StreamId;
 use crate::runtime::Stream;
 use crate::spill::EntryId;
@@ -27,10 +33,16 @@ struct Queues {
     by_level: FxHashMap<AccountId, BTreeMap<Turn, Waiter>>,
     holds: BTreeMap<(StreamId, Serial), Held>,
     last: Serial,
+    /// For each request that has been found to wait for memory that stands still, whose that may be.
+    in_the_way: FxHashMap<Serial, FxHashSet<Clue>>,
+    next_survey: Option<Instant>,
+    is_survey_due: bool,
+    is_surveying: bool,
+    watch: Watch,
 }
 
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-struct Serial(u64);
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Serial(u64);
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Turn(Class, Serial);
@@ -48,17 +60,24 @@ struct Waiter {
     bytes: usize,
     /// The most room that the budget which it waits for could have.
     limit: usize,
-    stream: Option<StreamId>,
+    taker: Taker,
     growing: Option<Arc<BudgetAccount>>,
+    timeouts: Timeouts,
+    /// Why it is to fail, unless its next try makes room.
+    verdict: Option<OutOfMemoryCause>,
 }
 
 /// A spillable buffer that a task keeps on the device.
+#[derive(Clone)]
 pub(crate) struct Held {
     pub(crate) entry: EntryId,
     pub(crate) bytes: usize,
     pub(crate) charged_to: Arc<BudgetAccount>,
     /// The budget that it was got through.
     pub(crate) through: Arc<BudgetAccount>,
+    /// What counts it, unless it is empty.
+    pub(crate) holding: Option<Arc<Holding>>,
+    pub(crate) taker: Taker,
 }
 
 /// Lists a [`Held`] for as long as it exists.
@@ -77,8 +96,8 @@ pub(super) enum Attempt<'a> {
     Granted(Charge<'a>),
     /// It is queued behind another.
     Behind,
-    /// It is queued, and its turn has come.
-    Short(Refusal<'a>),
+    /// It is queued, and its turn has come. A survey may have found that it should fail.
+    Short(Refusal<'a>, Option<OutOfMemoryCause>),
     Deadlocked(Refusal<'a>),
 }
 
@@ -152,6 +171,13 @@ impl Queues {
         Turn(if holds { Class::Holder } else { Class::Newcomer }, self.next_serial())
     }
 
+    /// Whether an earlier request waits for what the taker's task may hold.
+    fn is_in_the_way(&self, taker: Taker, turn: Turn) -> bool {
+        self.in_the_way.iter().any(|(&waiting, holders)| {
+            waiting != turn.1 && taker.clues_of_request().iter().any(|it| holders.contains(it))
+        })
+    }
+
     fn remove(&mut self, level: &BudgetAccount, turn: Turn) -> Option<Waiter> {
         let queue = self.by_level.get_mut(&level.id())?;
         let waiter = queue.remove(&turn);
@@ -200,7 +226,7 @@ impl Queues {
         let mut streams = FxHashSet::default();
         let mut reservations = FxHashSet::default();
         for waiter in waiters {
-            streams.extend(waiter.stream);
+            streams.extend(waiter.taker.stream);
             if let Some(reservation) = &waiter.growing
                 && let Some(parent) = reservation.reserved_from()
                 && reservations.insert(reservation.id())
@@ -225,20 +251,24 @@ impl<'a> Place<'a> {
     }
 
     /// Charges the request if it may be, or else queues it.
-    pub(super) fn attempt(&mut self, waker: Waker) -> Attempt<'a> {
-        let Request { account, bytes, stream, growing, .. } = self.request;
+    pub(super) fn attempt(&mut self, taker: Taker, waker: Waker) -> Attempt<'a> {
+        let Request { account, bytes, growing, timeouts, .. } = self.request;
         let waiters = &account.family().waiters;
         let mut waker = Some(waker);
         let mut queues = waiters.0.lock();
         let before = self.queued.take();
         let stale = before.and_then(|(level, turn)| queues.remove(level, turn));
-        let turn = before.map_or_else(|| queues.new_turn(self.request), |(_, turn)| turn);
+        let mut turn = before.map_or_else(|| queues.new_turn(self.request), |(_, turn)| turn);
+        let verdict = stale.as_ref().and_then(|waiter| waiter.verdict);
+        if verdict.is_some() || queues.is_in_the_way(taker, turn) {
+            turn.0 = Class::Holder;
+        }
         let ahead = account.charged_levels().find(|level| queues.is_behind(level, turn));
         let (mut attempt, wait) = match ahead {
             Some(level) => (Attempt::Behind, Some(Refusal { level, figures: level.figures() })),
             None => match charge_or_watch(account, bytes) {
                 Ok(charge) => (Attempt::Granted(charge), None),
-                Err(refusal) => (Attempt::Short(refusal), Some(refusal)),
+                Err(refusal) => (Attempt::Short(refusal, verdict), Some(refusal)),
             },
         };
         let mut refused = None;
@@ -247,8 +277,10 @@ impl<'a> Place<'a> {
                 waker: waker.take(),
                 bytes,
                 limit: level.most_room(),
-                stream: stream.map(Stream::id),
+                taker,
                 growing: growing.cloned(),
+                timeouts,
+                verdict: None,
             };
             queues.by_level.entry(level.id()).or_default().insert(turn, waiter);
             // It leaves under this lock, so that only one of the deadlocked requests fails.
@@ -258,6 +290,9 @@ impl<'a> Place<'a> {
             } else {
                 self.queued = Some((level, turn));
             }
+        }
+        if self.queued.is_none() {
+            queues.in_the_way.remove(&turn.1);
         }
         drop(queues);
         drop((waker, stale, refused));
@@ -285,8 +320,10 @@ impl Drop for Place<'_> {
     fn drop(&mut self) {
         let family = self.request.account.family();
         if let Some((level, turn)) = self.queued.filter(|_| !family.driver.is_forked()) {
-            let waiter = family.waiters.0.lock().remove(level, turn);
-            drop(waiter);
+            let mut queues = family.waiters.0.lock();
+            let waiter = queues.remove(level, turn);
+            queues.in_the_way.remove(&turn.1);
+            drop((queues, waiter));
             family.waiters.wake(level);
         }
     }

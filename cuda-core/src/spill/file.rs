@@ -62,7 +62,10 @@ impl Scratch {
     fn aligned(&mut self) -> Result<&mut [u8]> {
         if self.0.is_empty() {
             self.0 = with_room_for(SEGMENT + Self::ALIGNMENT)?;
-            self.0.resize(SEGMENT + Self::ALIGNMENT, 0);
+            // `resize` takes a tenth of a second in a debug build.
+            for _ in 0..(SEGMENT + Self::ALIGNMENT) / BLOCK {
+                self.0.extend_from_slice(&[0; BLOCK]);
+            }
         }
         let address = self.0.as_ptr().addr();
         Ok(&mut self.0[address.next_multiple_of(Self::ALIGNMENT) - address..][..SEGMENT])

@@ -98,8 +98,10 @@ impl ArenaBuilder {
         Ok(Arena { slot: HeapSlot::NONE, backend: Backend::PassThrough(resource) })
     }
 
-    pub(super) fn build_for_graphs(self, mode: Mode) -> Result<ArenaHandle> {
-        let cap = SharedCap::new(self.cap);
+    /// With no cap of its own, it is under that of `default`, the device's arena.
+    pub(super) fn build_for_graphs(self, mode: Mode, default: &Arena) -> Result<ArenaHandle> {
+        let cap =
+            self.cap.map_or_else(|| default.shared_cap().clone(), |it| SharedCap::new(Some(it)));
         self.build_heaps(mode, cap)
     }
 
@@ -146,14 +148,11 @@ impl Arena {
 impl ArenaHandle {
     /// For graphs' temporaries. It asks nothing of its streams while they capture.
     ///
-    /// It sleeps with the device's default arena, and with no cap of its own it is under that one's.
+    /// It sleeps with the device's default arena.
     pub(crate) fn for_graphs(device: &Device, cap: Option<usize>) -> Result<Self> {
         let builder = ArenaBuilder { cap, ..Arena::builder(device) };
         let default = device.arena()?;
-        let heap = match cap {
-            Some(_) => builder.build_for_graphs(Mode::Graphs)?,
-            None => builder.build_heaps(Mode::Graphs, default.shared_cap().clone())?,
-        };
+        let heap = builder.build_for_graphs(Mode::Graphs, default)?;
         if let Backend::Heaps(default) = &default.backend {
             default.graph_heaps.add(&heap);
         }

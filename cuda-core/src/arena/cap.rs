@@ -1,12 +1,13 @@
-//! An arena's cap, which it may share with a heap of graphs' temporaries, and with weights.
+//! An arena's cap, which it may share with graphs' temporaries and with weights.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use super::claim::Claim;
 use super::state::{ArenaInner, Mode};
 use super::{Arena, Backend};
-use crate::base::{Cap, Error, ErrorKind, MemoryStats, Mutex, Rank, Result};
+use crate::base::{Cap, Error, ErrorKind, MemoryStats, Mutex, Rank, Result, Usage};
 use crate::context::{Cache, Entered, push_weak, wait_for_all};
 
 /// One limit on the memory of one or more arenas.
@@ -77,8 +78,7 @@ impl SharedCap {
     }
 }
 
-/// The steps of a [`Claim`](super::Claim).
-#[cfg(feature = "safetensors")]
+/// The steps of a [`Claim`].
 impl SharedCap {
     /// Keeps the arenas from growing into `bytes`, unless other claims leave less than that.
     pub(super) fn ask(&self, bytes: usize) -> bool {
@@ -113,9 +113,9 @@ impl SharedCap {
         self.limit.store(books.limit_for_arenas(), Relaxed);
     }
 
-    pub(super) fn usage_of_claims(&self) -> crate::base::Usage {
+    pub(super) fn usage_of_claims(&self) -> Usage {
         let books = self.books.lock();
-        crate::base::Usage { live: books.claimed, cap: books.cap.limit(), ..Default::default() }
+        Usage { live: books.claimed, cap: books.cap.limit(), ..Usage::default() }
     }
 }
 
@@ -177,6 +177,15 @@ impl Reserved {
         fits
     }
 
+    /// Counts what has been claimed of its cap as its own.
+    pub(super) fn adopt(&mut self, claim: Claim) {
+        let bytes = claim.into_bytes();
+        let mut books = self.cap.books.lock();
+        books.claimed -= bytes;
+        self.cap.limit.store(books.limit_for_arenas(), Relaxed);
+        self.own += bytes;
+    }
+
     pub(super) fn refund(&mut self, bytes: usize) {
         self.cap.books.lock().cap.refund(bytes);
         self.own -= bytes;
@@ -228,8 +237,8 @@ impl Arena {
     /// used it has finished.
     ///
     /// The cap of [`Device::arena`](crate::Device::arena) also covers the temporaries of graphs that
-    /// have no cap or pool of their own, and `safetensors::Weights` that name no other arena. So it
-    /// bounds all the buffers that name no resource.
+    /// have no cap of their own or of their pool's, and `safetensors::Weights` that name no other arena.
+    /// So it bounds all the buffers that name no resource.
     ///
     /// ```
     /// use cuda_core::MIB;

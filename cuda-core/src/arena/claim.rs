@@ -1,10 +1,10 @@
-//! Memory that is mapped outside an arena, and counts against its cap.
+//! Taking a part of a cap from the arenas under it: for weights, or for one of them that wakes.
 
 use std::sync::Arc;
 
-use super::Arena;
 use super::cap::SharedCap;
-use crate::base::{Error, Result, Shortage, Usage};
+use super::state::ArenaInner;
+use crate::base::{Result, Usage};
 use crate::context::{Cache, DeviceState, Entered, wait_for_all};
 
 /// Busy streams always have freed memory to wait for, even if it never empties a chunk.
@@ -25,26 +25,42 @@ pub(crate) struct Claim {
     is_granted: bool,
 }
 
+#[cfg(feature = "safetensors")]
 impl ArenaCap {
-    pub(crate) fn of(arena: &Arena, gpu: &DeviceState) -> Result<Self> {
+    pub(crate) fn of(arena: &super::Arena, gpu: &DeviceState) -> Result<Self> {
         if arena.gpu() != gpu {
-            return Err(Error::invalid("the arena is on another device"));
+            return Err(crate::base::Error::invalid("the arena is on another device"));
         }
         Ok(Self { cap: arena.shared_cap().clone(), gpu: gpu.clone() })
     }
 
-    /// Has the arenas release idle memory until `bytes` fit. It may wait for work that still uses
-    /// freed memory, and call the user's hook.
+    /// Like [`ArenaCap::make_room`], and a refusal is an error that names `holder`. It calls the user's hook.
     pub(crate) fn claim(
         &self,
         entered: &Entered,
         holder: &'static str,
         bytes: usize,
     ) -> Result<Claim> {
-        let attempt = || self.try_claim(entered, bytes).transpose().ok_or(());
-        self.gpu.shared().retry_after_drops(entered, attempt).unwrap_or_else(|()| {
-            Err(self.gpu.over_cap(entered, Shortage::of_memory(holder, bytes, self.usage(entered))))
+        self.make_room(entered, bytes)?.ok_or_else(|| {
+            let shortage = crate::base::Shortage::of_memory(holder, bytes, self.usage(entered));
+            self.gpu.over_cap(entered, shortage)
         })
+    }
+}
+
+impl ArenaInner {
+    /// See [`ArenaCap::make_room`].
+    pub(super) fn claim(&self, entered: &Entered, bytes: usize) -> Result<Option<Claim>> {
+        ArenaCap { cap: self.policy.cap.clone(), gpu: self.gpu.clone() }.make_room(entered, bytes)
+    }
+}
+
+impl ArenaCap {
+    /// Has the arenas release idle memory until `bytes` fit. It may wait for work that still uses freed
+    /// memory.
+    fn make_room(&self, entered: &Entered, bytes: usize) -> Result<Option<Claim>> {
+        let attempt = || self.try_claim(entered, bytes).transpose().ok_or(());
+        self.gpu.shared().retry_after_drops(entered, attempt).ok().transpose()
     }
 
     fn try_claim(&self, entered: &Entered, bytes: usize) -> Result<Option<Claim>> {
@@ -94,6 +110,13 @@ impl ArenaCap {
             all.cached += usage.cached;
         }
         all
+    }
+}
+
+impl Claim {
+    /// They stay charged to the cap.
+    pub(super) fn into_bytes(mut self) -> usize {
+        std::mem::take(&mut self.bytes)
     }
 }
 

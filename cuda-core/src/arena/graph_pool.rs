@@ -47,7 +47,7 @@ pub struct GraphPoolBuilder {
 static_assertions::assert_impl_all!(GraphPool: Send, Sync);
 
 impl GraphPoolBuilder {
-    /// The most device memory that the pool holds. By default there is no cap.
+    /// The most device memory that the pool holds. By default it shares the cap of [`Device::arena`].
     pub fn cap(self, bytes: usize) -> Self {
         Self { arena: self.arena.cap(bytes), ..self }
     }
@@ -62,7 +62,7 @@ impl GraphPoolBuilder {
     /// # Errors
     /// As [`ArenaBuilder::build`].
     pub fn build(self) -> Result<GraphPool> {
-        let arena = self.arena.build_for_graphs(Mode::GraphPool)?;
+        let arena = self.arena.build_for_graphs(Mode::GraphPool, self.device.arena()?)?;
         let token = Token::new(&self.device.new_stream()?, arena.gate().clone())?;
         Ok(GraphPool { arena, token: Arc::new(token) })
     }

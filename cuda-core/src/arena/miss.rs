@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use super::grow::{Grown, Search};
 use super::policy::Policy;
-use super::sleep::asleep;
 use super::state::{ArenaInner, ArenaState, Mode};
 use super::{Heap, Hit, Region};
 use crate::base::{Error, Guard, MIB, Result, Shortage};
@@ -186,6 +185,7 @@ impl<'a> Miss<'a> {
     /// The arena's lock, with a heap for the stream.
     pub(super) fn lock(&self) -> Result<Guard<'a, ArenaState>> {
         let mut state = self.arena.lock_noting_wait();
+        let asleep = || self.arena.gate().refusal();
         if self.arena.sleep.is_asleep() {
             return Err(asleep());
         }

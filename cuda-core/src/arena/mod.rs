@@ -7,7 +7,6 @@ mod allocate;
 mod borrowers;
 mod builder;
 mod cap;
-#[cfg(feature = "safetensors")]
 mod claim;
 mod contention;
 mod graph_heap;

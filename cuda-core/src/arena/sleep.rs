@@ -12,10 +12,6 @@ use crate::fit::{Span, length};
 use crate::memory::note_discard;
 use crate::sleep::{Backup, Keep, SleepingMemory};
 
-pub(super) fn asleep() -> Error {
-    Error::of(ErrorKind::Asleep, "the arena is asleep; wake it first")
-}
-
 impl ArenaState {
     /// Whether or not they have memory.
     fn chunk_bytes(&self) -> u64 {
@@ -119,17 +115,15 @@ impl ArenaInner {
 
     fn map_and_restore(&self, entered: &Entered, backup: &Backup) -> Result<()> {
         self.release_unused(entered)?;
+        let runs = self.lock().unmapped_runs();
+        let bytes = runs.iter().flat_map(|(_, run)| run).map(length).sum::<u64>() as usize;
+        // Meanwhile the cap may have been lowered, or others under it may have taken some of it.
+        let claim = self.claim(entered, bytes)?.ok_or_else(|| {
+            Error::of(ErrorKind::OutOfMemory, "the cap has no room for the sleeping buffers")
+        })?;
         let _mappings = self.mappings.shared();
         let mut state = self.lock();
-        let runs = state.unmapped_runs();
-        let bytes = runs.iter().flat_map(|(_, run)| run).map(length).sum::<u64>() as usize;
-        // Meanwhile the cap may have been lowered, or graphs may have taken some of it.
-        if !state.reserved.charge(bytes) {
-            return Err(Error::of(
-                ErrorKind::OutOfMemory,
-                "the cap has no room for the sleeping buffers",
-            ));
-        }
+        state.reserved.adopt(claim);
         let addresses = state.spaces.each_ref().map(|space| space.addresses.clone());
         let grants = state.grants.clone();
         drop(state);
@@ -151,7 +145,8 @@ impl ArenaInner {
 
 impl SleepingMemory for ArenaInner {
     fn name(&self) -> &'static str {
-        self.mode.name()
+        // The user wakes graphs' own heaps by waking the default arena.
+        if self.mode == Mode::Graphs { Mode::Shared } else { self.mode }.name()
     }
 
     fn set_asleep(&self, is_asleep: bool) {

@@ -9,7 +9,7 @@
 //! operations then take passes. An operation that may block always does, since a sleep of any of its
 //! stream's memory would otherwise wait for it.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
@@ -18,7 +18,7 @@ use super::generation::AtomicGeneration;
 use super::{BiasedLock, Generation, Progress, StreamId, Timeline};
 use crate::base::sync::atomic::{AtomicU8, Ordering};
 use crate::base::sync::{self, Condvar};
-use crate::base::{Epoch, FairRwLock, HoldId, Rank, RwGuard};
+use crate::base::{Epoch, Error, ErrorKind, FairRwLock, HoldId, Rank, RwGuard};
 
 /// The short operations in progress on one stream.
 pub(crate) struct Activity {
@@ -119,6 +119,8 @@ pub(crate) struct Gate<P = Timeline> {
     /// A [`Phase`]. It is written under that lock's mutex, by one thread at a time.
     phase: AtomicU8,
     last_discard: AtomicGeneration,
+    /// What the memory is, from its first sleep on.
+    sleeper: OnceLock<&'static str>,
 }
 
 /// Keeps another thread from unmapping the memory behind a gate.
@@ -133,6 +135,7 @@ impl<P> Default for Gate<P> {
             passes: FairRwLock::with_state(Rank::Gate, KnownStreams::default()),
             phase: AtomicU8::new(Phase::Awake as u8),
             last_discard: AtomicGeneration::default(),
+            sleeper: OnceLock::new(),
         }
     }
 }
@@ -145,6 +148,17 @@ impl<P: Progress> Gate<P> {
 
     pub(crate) fn is_open(&self) -> bool {
         self.phase() == Phase::Awake
+    }
+
+    pub(crate) fn name_sleeper(&self, name: &'static str) {
+        self.sleeper.get_or_init(|| name);
+    }
+
+    /// The error for an operation that has found the gate closed.
+    #[cold]
+    pub(crate) fn refusal(&self) -> Error {
+        let name = self.sleeper.get().unwrap_or(&"the memory");
+        Error::of(ErrorKind::Asleep, format!("{name} is asleep; wake it first"))
     }
 
     pub(crate) fn is_entered_by_this_thread(&self) -> bool {

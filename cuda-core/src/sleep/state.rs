@@ -69,6 +69,7 @@ impl SleepState {
         let entered = &self.gpu.enter()?;
         let _span = slow_path!("sleep", holder = memory.name());
         let Some(_change) = self.begin_change(entered, Phase::Awake)? else { return Ok(()) };
+        self.gate.name_sleeper(memory.name());
         self.gpu.call(entered, |_| {
             let streams = self.gate.set_phase(Phase::Changing);
             memory.set_asleep(true);

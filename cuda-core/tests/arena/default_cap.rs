@@ -3,8 +3,8 @@
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use cuda_core::{
-    Arena, Device, ErrorKind, Graph, MIB, MemoryResource, OutOfMemoryCause, Result, Rows,
-    SleepContents, Stream,
+    Arena, Device, ErrorKind, Graph, GraphPool, MIB, MemoryResource, OutOfMemoryCause, Result,
+    Rows, SleepContents, Stream,
 };
 use cuda_test_utils::{Latch, Rig, rig};
 use rstest::rstest;
@@ -147,4 +147,28 @@ fn threads_that_allocate_and_capture_stay_under_the_cap() -> Result<()> {
     assert!(served.into_inner() > 200);
     device.trim()?;
     device.new_stream()?.alloc::<u8>(CAP).map(drop)
+}
+
+#[test]
+fn a_graph_pool_with_no_cap_shares_it_and_wakes_into_idle_memory() -> Result<()> {
+    let rig = rig();
+    let stream = capped(&rig)?;
+    let device = stream.device();
+    let pool = GraphPool::builder(device).build()?;
+    let capture =
+        |bytes| Graph::builder(device).pool(&pool).capture(|it| it.zeros::<u8>(bytes).map(drop));
+    drop(stream.alloc::<u8>(CAP)?);
+    assert_over_cap(capture(CAP + 1));
+    let mut graph = capture(4 * MIB)?;
+    assert_over_cap(stream.alloc::<u8>(CAP));
+
+    pool.sleep()?;
+    assert!(graph.replay(&stream).unwrap_err().to_string().contains("a graph pool is asleep"));
+    let all = stream.alloc::<u8>(CAP)?;
+    assert_over_cap(pool.wake());
+    drop(all);
+    pool.wake()?;
+    graph.replay(&stream)?;
+    assert_eq!(held(device)?, CAP);
+    Ok(())
 }

@@ -48,9 +48,7 @@ fn assert_over_cap<T>(outcome: Result<T>) {
 
 #[test]
 fn the_devices_cap_covers_weights_whenever_it_is_set() -> Result<()> {
-    // A real GPU's default arena is other tests' too.
-    let rig = Rig::simulated(Machine::builder().build());
-    let stream = rig.device().new_stream()?;
+    let stream = stream();
     let arena = stream.device().arena()?;
     let weights = Weights::builder(stream.device()).load(&model().path)?;
     let error = arena.set_cap(2 * MIB).unwrap_err();

@@ -48,10 +48,9 @@ fn assert_all(stream: &Stream, weights: &Weights, value: u8) {
 #[track_caller]
 fn assert_asleep(stream: &Stream, weights: &Weights) {
     assert!(weights.is_asleep());
-    assert_eq!(
-        stream.download(weights.tensors()["b"].bytes()).unwrap_err().kind(),
-        ErrorKind::Asleep
-    );
+    let error = stream.download(weights.tensors()["b"].bytes()).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Asleep);
+    assert_says(error, &["a set of weights is asleep"]);
     assert_eq!(held(stream), 0);
 }
 

@@ -141,7 +141,7 @@ impl Memory {
 
 impl SleepingMemory for Change<'_> {
     fn name(&self) -> &'static str {
-        "weights"
+        "a set of weights"
     }
 
     fn save(&self, entered: &Entered, keep: Keep<'_>) -> Result<Backup> {

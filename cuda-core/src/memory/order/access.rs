@@ -5,7 +5,7 @@ use std::ops::Range;
 use cuda_driver::{DevicePtr, Driver};
 
 use super::attributes::Attribute;
-use super::{ASLEEP, Resource, Use};
+use super::{Resource, Use};
 use crate::base::{Error, ErrorKind, Result};
 use crate::context::Generation;
 use crate::memory::Allocation;
@@ -127,8 +127,8 @@ impl<'a> Access<'a> {
         }
         let mut tracked = self.resource().lock();
         tracked.check_usable(self.usage)?;
-        if tracked.gate.as_ref().is_some_and(|gate| !gate.is_open()) {
-            return Err(ASLEEP.into());
+        if let Some(gate) = tracked.gate.as_ref().filter(|gate| !gate.is_open()) {
+            return Err(gate.refusal());
         }
         tracked.contents().limit_to(self.allocation_size());
         Ok(())

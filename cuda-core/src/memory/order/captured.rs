@@ -12,7 +12,7 @@ use super::groups::MemberId;
 use super::holdings::Hold;
 use super::temporaries::{Dropped, Temporary};
 use super::users::{NodeNumber, NodeSlots, Users};
-use super::{ASLEEP, Access, Holdings, Runs, Use, UseLog};
+use super::{Access, Holdings, Runs, Use, UseLog};
 use crate::base::{Epoch, FairRwLock, Mutex, Rank, Result, RwGuard};
 use crate::context::{Pass, StreamId};
 use crate::graph::capture::Capture;
@@ -164,7 +164,10 @@ impl Captured {
             access.check_can_be_held()?;
             // A sleep waits for the streams that a gate knows, which it cannot do for a branch.
             let outside = capture.outside().timeline();
-            pass = resource.gate().map(|gate| gate.enter(outside).ok_or(ASLEEP)).transpose()?;
+            pass = resource
+                .gate()
+                .map(|gate| gate.enter(outside).ok_or_else(|| gate.refusal()))
+                .transpose()?;
         }
         let mut contents = capture.used.contents.lock();
         let is_in_node = contents.is_in_node;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::groups::MemberId;
-use super::{ASLEEP, Resource, Tracker, Use};
+use super::{Resource, Tracker, Use};
 use crate::base::{Epoch, Result};
 use crate::context::{Entered, Gate, IfAsleep, Pass};
 
@@ -97,16 +97,17 @@ impl Mappings {
         }
         // By address, so that two threads never wait for each other's remapping.
         let hold = |(gate, owner): (Arc<Gate>, Option<&Arc<Tracker>>)| {
-            let refusal = || owner.and_then(|owner| owner.state.lock().blocked).unwrap_or(ASLEEP);
-            gate.hold_mappings(if_asleep).ok_or_else(refusal)
+            let blocked = || owner.and_then(|owner| owner.state.lock().blocked);
+            gate.hold_mappings(if_asleep)
+                .ok_or_else(|| blocked().map_or_else(|| gate.refusal(), Into::into))
         };
         Ok(Self(gates.into_values().map(hold).collect::<Result<_, _>>()?))
     }
 
     /// The driver may refuse nodes whose memory is asleep. That is then the error.
     pub(crate) fn explain<R>(&self, outcome: Result<R>) -> Result<R> {
-        let is_asleep = || self.0.iter().any(|pass| !pass.gate().is_open());
-        outcome.map_err(|error| if is_asleep() { ASLEEP.into() } else { error })
+        let closed = || self.0.iter().map(Pass::gate).find(|gate| !gate.is_open());
+        outcome.map_err(|error| closed().map_or(error, |gate| gate.refusal()))
     }
 }
 

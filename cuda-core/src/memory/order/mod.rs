@@ -75,6 +75,3 @@ impl From<Blocked> for Error {
         Self::of(kind, reason)
     }
 }
-
-const ASLEEP: Blocked =
-    Blocked(ErrorKind::Asleep, "the arena, pool or set of weights is asleep; wake it first");

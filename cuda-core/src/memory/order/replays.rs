@@ -11,7 +11,7 @@ use super::replay_lock::Work;
 use super::retired::{Retired, pass_on_failure};
 use super::use_log::ChangeCount;
 use super::users::Users;
-use super::{ASLEEP, Access, CapturedUses, Holdings, Mappings, NodeNumber, PeerUses, UseLog};
+use super::{Access, CapturedUses, Holdings, Mappings, NodeNumber, PeerUses, UseLog};
 use crate::base::Result;
 use crate::context::{DriverState, Entered, Gate, IfAsleep, StreamId, Ticket};
 use crate::runtime::{Operation, Stream};
@@ -215,7 +215,7 @@ impl Replays {
         let mut passes = Vec::new();
         let mut take_passes = || -> Result<()> {
             for (gate, _) in &self.gates[passes.len()..] {
-                passes.push(gate.enter(timeline).ok_or(ASLEEP)?);
+                passes.push(gate.enter(timeline).ok_or_else(|| gate.refusal())?);
             }
             Ok(())
         };

@@ -165,7 +165,7 @@ impl Resource {
 
     /// For memory that is in no heap, but sleeps behind `gate`.
     pub(crate) fn put_behind(&self, gate: Arc<Gate>) -> Result<()> {
-        drop(gate.enter(self.origin.timeline()).ok_or(super::ASLEEP)?);
+        drop(gate.enter(self.origin.timeline()).ok_or_else(|| gate.refusal())?);
         self.lock().gate = Some(gate);
         Ok(())
     }

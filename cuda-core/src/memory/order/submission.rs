@@ -8,7 +8,7 @@ use super::captured::Captured;
 use super::contents::Contents;
 use super::groups::Uses;
 use super::replay_lock::{OwnedReplayGuard, ReplayGuard, ReplayLock, Work};
-use super::{ASLEEP, Access, Loan, Resource, Use};
+use super::{Access, Loan, Resource, Use};
 use crate::backing::Lead;
 use crate::base::{Epoch, Result};
 use crate::context::{Gate, Pass, Queue, Ticket, Tickets};
@@ -302,7 +302,7 @@ impl Checked<'_> {
         if let Some(gate) = gate
             && !self.passes.iter().any(|pass| Arc::ptr_eq(pass.gate(), gate))
         {
-            self.passes.push(gate.enter(stream.timeline()).ok_or(ASLEEP)?);
+            self.passes.push(gate.enter(stream.timeline()).ok_or_else(|| gate.refusal())?);
         }
         Ok(())
     }

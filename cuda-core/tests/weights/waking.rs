@@ -72,7 +72,7 @@ fn a_graph_replays_after_a_wake_and_after_a_swap(stream: Fixture<Stream>) -> Res
         assert_asleep(&stream, &weights);
         assert_eq!(graph.replay(&stream).unwrap_err().kind(), ErrorKind::Asleep);
         match next {
-            Some(value) => weights.wake_from(&step(&folder, value))?,
+            Some(value) => weights.wake_from(step(&folder, value))?,
             None => weights.wake()?,
         }
         graph.replay(&stream)?;
@@ -184,7 +184,7 @@ fn a_swap_for_other_tensors_is_refused(
 ) -> Result<()> {
     let folder = tempfile::tempdir()?;
     let mut weights = load(&stream, &step(&folder, 1))?;
-    assert_eq!(weights.wake_from(&step(&folder, 2)).unwrap_err().kind(), ErrorKind::InUse);
+    assert_eq!(weights.wake_from(step(&folder, 2)).unwrap_err().kind(), ErrorKind::InUse);
     weights.sleep(DISCARD)?;
     let other = Checkpoint::open(save(&folder, "other", tensors))?;
     assert_says(weights.wake_from(&other).unwrap_err(), &[cause]);
@@ -215,7 +215,7 @@ fn a_backup_outlasts_the_file_and_a_failed_swap_but_not_a_swap(
     assert_all(&stream, &weights, 1);
 
     sleep(&mut weights)?;
-    weights.wake_from(&step(&folder, 3))?;
+    weights.wake_from(step(&folder, 3))?;
     assert_eq!(backup.usage()?.live, 0);
     sleep(&mut weights).and_then(|()| weights.wake())?;
     assert_all(&stream, &weights, 3);
@@ -264,7 +264,7 @@ fn a_sleep_and_the_last_drop_wait_for_readers(stream: Fixture<Stream>) -> Result
     latch.assert_blocks(|| weights.sleep(DISCARD))?;
     assert_eq!(stream.download(&target)?, [1; 7]);
 
-    weights.wake_from(&step(&folder, 2))?;
+    weights.wake_from(step(&folder, 2))?;
     drop(weights);
     let latch = Latch::hold(&stream);
     stream.copy(&tensor, &mut target)?;

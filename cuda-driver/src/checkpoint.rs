@@ -25,7 +25,7 @@ use crate::{Driver, Error, Rejected, Result};
 pub enum Process {
     /// It may call the driver.
     Running(RunningProcess),
-    /// Its calls wait. Dropping this handle unlocks it.
+    /// Its calls wait. Whoever locked it may still need that, so dropping this handle does nothing.
     Locked(LockedProcess),
     /// Its calls wait, and it holds nothing on any GPU.
     Checkpointed(CheckpointedProcess),
@@ -39,7 +39,8 @@ pub enum Process {
 #[derive(Debug, Clone)]
 pub struct RunningProcess(Target);
 
-/// A process whose work has finished, and whose calls wait. Dropping this unlocks it.
+/// A process whose work has finished, and whose calls wait. Dropping this unlocks it, unless it
+/// was only found, by [`Driver::process`].
 ///
 /// If it is this process, a thread that calls the driver before it unlocks waits for itself.
 #[derive(Debug)]
@@ -74,7 +75,9 @@ impl Driver {
         let target = Target { driver: self.clone(), id };
         Ok(match state {
             CUprocessState::CU_PROCESS_STATE_RUNNING => Process::Running(RunningProcess(target)),
-            CUprocessState::CU_PROCESS_STATE_LOCKED => Process::Locked(LockedProcess::new(target)),
+            CUprocessState::CU_PROCESS_STATE_LOCKED => {
+                Process::Locked(LockedProcess { target, must_unlock: false })
+            }
             CUprocessState::CU_PROCESS_STATE_CHECKPOINTED => {
                 Process::Checkpointed(CheckpointedProcess(target))
             }
@@ -124,16 +127,14 @@ impl LockedProcess {
         }
     }
 
-    /// Lets the process's calls go on. Dropping does the same, and sends any error to the hook.
+    /// Lets the process's calls go on, and returns the error that dropping sends to the hook.
     pub fn unlock(mut self) -> Result<RunningProcess> {
         self.release()?;
         Ok(RunningProcess(self.target.clone()))
     }
 
     fn release(&mut self) -> Result<()> {
-        if !std::mem::take(&mut self.must_unlock) {
-            return Ok(());
-        }
+        self.must_unlock = false;
         let Target { driver, id } = &self.target;
         // SAFETY: zeroed options are the defaults.
         unsafe { call!(driver, cuCheckpointProcessUnlock(*id, &mut Default::default())) }
@@ -142,7 +143,9 @@ impl LockedProcess {
 
 impl Drop for LockedProcess {
     fn drop(&mut self) {
-        if let Err(error) = self.release() {
+        if self.must_unlock
+            && let Err(error) = self.release()
+        {
             self.target.driver.report_drop_error(&error);
         }
     }

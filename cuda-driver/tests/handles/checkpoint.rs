@@ -60,6 +60,17 @@ fn a_lock_times_out_behind_work_and_ends_with_its_handle() -> Outcome {
 }
 
 #[test]
+fn looking_at_a_locked_process_does_not_unlock_it() -> Outcome {
+    let device = TestDriver::simulated(Machine::new())?.open(0)?;
+    std::mem::forget(running(device.driver()).lock(PATIENCE)?);
+    assert!(matches!(this_process(device.driver()), Process::Locked(_)));
+    let Process::Locked(found) = this_process(device.driver()) else { panic!("it was unlocked") };
+    found.unlock()?;
+    running(device.driver());
+    Ok(())
+}
+
+#[test]
 fn a_refused_checkpoint_gives_the_lock_back() -> Outcome {
     let device = TestDriver::simulated(Machine::new())?.open(0)?;
     let _managed = ManagedMemory::allocate(device.context(), MIB)?;

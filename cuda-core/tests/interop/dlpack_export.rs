@@ -187,6 +187,18 @@ fn host_memory_that_a_graph_writes_is_not_exported() -> Result<()> {
 }
 
 #[test]
+fn an_export_that_a_graph_writes_is_not_imported_here() -> Result<()> {
+    let stream = stream();
+    let mut buffer = stream.alloc::<u32>(4)?;
+    let graph = Graph::capture(stream.device(), |capture| capture.fill(&mut buffer, 7))?;
+    let (managed, exported) = Tensor::new(buffer, Layout::packed(&[4])?)?.export(&stream)?;
+    assert_eq!(Tensor::<u32>::import(managed).unwrap_err().kind(), ErrorKind::InUse);
+    graph.close()?;
+    let (managed, _) = exported.reclaim().unwrap().export(&stream)?;
+    Tensor::<u32>::import(managed).map(drop)
+}
+
+#[test]
 fn an_idle_consumer_is_not_forgotten_among_many_readers() -> Result<()> {
     let stream = stream();
     let (device, tensor) = (stream.device(), Arc::new(vector(&stream, &[1u32; 4])?));

@@ -121,6 +121,8 @@ unsafe fn describe<T: Element>(
         return Err(Error::of(ErrorKind::NotSupported, reason));
     };
     let memory = elements.allocation();
+    let harmless = (flags == abi::READ_ONLY).then_some(Use::Read);
+    let is_in_graph = memory.resource().use_by_graphs()? > harmless;
     let skipped = (elements.start().as_raw() - memory.start().as_raw()) as usize;
     let start = memory.host_address().byte_add(skipped);
     let device = memory.origin().device().id();
@@ -145,6 +147,7 @@ unsafe fn describe<T: Element>(
     // SAFETY: the description points into what is kept, and the caller vouches for the stream.
     let mut managed = unsafe { ManagedTensor::pack(description, flags, kept, consumer) };
     managed.gate = memory.resource().gate();
+    managed.is_in_graph = is_in_graph;
     Ok(managed)
 }
 

@@ -19,12 +19,17 @@ impl<T: Element> Tensor<T> {
     ///
     /// # Errors
     /// The elements are not `T`s, the memory is out of the device's reach, or the description is
-    /// malformed. The tensor is deleted.
+    /// malformed; or it is an export of ours whose buffer a graph uses. The tensor is deleted.
     pub fn import(managed: ManagedTensor) -> Result<Self> {
         let stream = managed.stream().clone();
         let description = *managed.description();
         stream.driver().check_process()?;
         stream.queue().check_runs()?;
+        if managed.is_in_graph {
+            let problem = "a graph uses the exported buffer, and its replays would race with the \
+                           import; use the buffer itself, or drop the graph before the export";
+            return Err(Error::of(ErrorKind::InUse, problem));
+        }
         let found = description.data_type;
         let wanted = data_type_of::<T>()?;
         if found != wanted {

@@ -18,6 +18,8 @@ pub struct ManagedTensor {
     stream: Stream,
     /// Of the arena that it came from, so that importing it here gives a buffer that can sleep.
     pub(super) gate: Option<Arc<Gate>>,
+    /// Whether a graph of ours had a conflicting use of it, which an import would know nothing of.
+    pub(super) is_in_graph: bool,
 }
 
 static_assertions::assert_impl_all!(ManagedTensor: Send, Sync);
@@ -93,7 +95,12 @@ impl ManagedTensor {
             flags,
             description,
         };
-        Self { raw: Owned(Parcel::send(header, kept)), stream: stream.clone(), gate: None }
+        Self {
+            raw: Owned(Parcel::send(header, kept)),
+            stream: stream.clone(),
+            gate: None,
+            is_in_graph: false,
+        }
     }
 
     /// Takes over a `DLManagedTensorVersioned`, which Python passes in a capsule named
@@ -115,7 +122,7 @@ impl ManagedTensor {
             let reason = format!("the tensor is of DLPack {major}.{minor}, but only 1.x is known");
             return Err(Error::of(ErrorKind::NotSupported, reason));
         }
-        Ok(Self { raw, stream: stream.clone(), gate: None })
+        Ok(Self { raw, stream: stream.clone(), gate: None, is_in_graph: false })
     }
 
     /// Takes over an unversioned `DLManagedTensor`, whose capsule is named `dltensor`.

@@ -47,7 +47,7 @@ pub(crate) fn check(process: i32) -> Result<()> {
     if targets.any(|target| target.as_os_str() == OsStr::from_bytes(&link)) {
         return Err(Error::invalid(
             "the driver cannot checkpoint a process that has an array with deferred mapping; drop \
-             those arrays first, or build them without `sleepable`",
+             those arrays first, or build them without `remappable`",
         ));
     }
     Ok(())

@@ -216,11 +216,7 @@ impl PinnedSlabs {
         })
     }
 
-    fn trim_if(
-        &self,
-        entered: &Entered,
-        is_needed: impl Fn(&SlabBooks) -> bool,
-    ) -> Result<usize> {
+    fn trim_if(&self, entered: &Entered, is_needed: impl Fn(&SlabBooks) -> bool) -> Result<usize> {
         let _span = slow_path!("trim", holder = self.name);
         while self.poll_once(entered)? {}
         let unpins = |books: &SlabBooks| is_needed(books) && books.idle_slab_bytes() > 0;

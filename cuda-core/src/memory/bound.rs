@@ -19,13 +19,13 @@ pub(crate) enum Release {
     InDrop,
     /// By a later call, so that the drop does not wait.
     Later,
-    /// Likewise. No request that is short of memory waits for them.
-    LaterWithoutMemory,
 }
 
 struct Bound<V> {
     objects: V,
     release: Release,
+    /// What they refer to. Its free does not wait for theirs.
+    memory: Option<Allocation>,
 }
 
 impl<V: Send + Sync + 'static> Owner for Bound<V> {
@@ -38,26 +38,31 @@ impl<V: Send + Sync + 'static> Owner for Bound<V> {
     }
 
     fn free(self: Arc<Self>, freed: Freed<'_>) -> Result<()> {
-        if self.release != Release::InDrop {
-            let gpu = freed.stream().gpu().clone();
-            let shared = gpu.shared().clone();
-            let users = freed.users().iter().cloned().collect();
-            shared.postpone(Retired { bound: Some(self), users, gpu });
-            shared.run_deferred();
+        let Self { objects, release, memory } =
+            Arc::into_inner(self).expect("only its allocation has it");
+        if let Some(memory) = memory {
+            for work in freed.users() {
+                memory.resource().note_use_of_part(work);
+            }
+        }
+        if release == Release::Later {
+            retire(freed.stream().gpu(), objects, freed.users().iter().cloned().collect());
         }
         Ok(())
-    }
-
-    fn is_bound_to_device(&self) -> bool {
-        true
     }
 }
 
 struct Retired<V> {
     /// Taken by the drop.
-    bound: Option<Arc<Bound<V>>>,
+    objects: Option<V>,
     users: Tickets,
     gpu: DeviceState,
+}
+
+/// Drops `objects` once `users` have finished, and does not wait for them.
+fn retire(gpu: &DeviceState, objects: impl Send + Sync + 'static, users: Tickets) {
+    gpu.shared().postpone(Retired { objects: Some(objects), users, gpu: gpu.clone() });
+    gpu.shared().run_deferred();
 }
 
 impl<V: Send + Sync + 'static> Teardown for Retired<V> {
@@ -66,7 +71,7 @@ impl<V: Send + Sync + 'static> Teardown for Retired<V> {
     }
 
     fn frees_memory(&self) -> bool {
-        self.bound.as_ref().is_some_and(|bound| bound.release == Release::Later)
+        false
     }
 }
 
@@ -75,7 +80,7 @@ impl<V> Drop for Retired<V> {
         let wait = |entered| self.users.iter().try_for_each(|user| user.wait(&entered));
         let outcome = self.gpu.enter().and_then(wait);
         if outcome.is_err() {
-            std::mem::forget(self.bound.take());
+            std::mem::forget(self.objects.take());
         }
         self.gpu.report(outcome);
     }
@@ -96,7 +101,7 @@ impl<T: Pod> Buffer<T> {
     ) -> Result<Self> {
         let bytes = super::byte_size::<T>(len)?;
         let extent = Extent { address: DevicePtr::NULL, bytes, kind: MemoryKind::Device };
-        let owner = Arc::new(Bound { objects, release });
+        let owner = Arc::new(Bound { objects, release, memory: None });
         // SAFETY: the caller never touches the extent.
         Self::from_allocation(unsafe { Allocation::owned(stream, extent, readiness, owner) }, len)
     }
@@ -119,19 +124,28 @@ impl<T: Pod> Buffer<T> {
         let extent = Extent { address, bytes: bytes.len(), kind: self.kind() };
         let home = self.home();
         let owner =
-            Arc::new(Bound { objects: (objects, self.allocation), release: Release::Later });
+            Arc::new(Bound { objects, release: Release::Later, memory: Some(self.allocation) });
         // SAFETY: the owner keeps the memory, and nothing else can use that. The part is ordered after
         // the earlier uses before it is handed out.
         let part = unsafe { Allocation::owned(&home, extent, Readiness::Idle, owner.clone()) };
-        part.resource().inherit(owner.objects.1.resource(), bytes);
+        part.resource().inherit(owner.memory.as_ref().expect("it was given").resource(), bytes);
         Self::from_allocation(part, range.len()).expect("a part holds whole elements")
+    }
+
+    /// Unless a graph holds the buffer, drops what `take` gives after the work that uses the buffer.
+    pub(crate) fn retire_objects<V: Send + Sync + 'static>(&mut self, take: impl FnOnce() -> V) {
+        let resource = self.allocation.resource();
+        if let Ok(users) = resource.prepare_truncation() {
+            retire(resource.origin().gpu(), take(), users);
+        }
     }
 }
 
 impl Allocation {
-    /// Fails if only another device than `stream`'s can use it, whatever has been granted.
+    /// For a use through an object of one context, which no grant gives to another device.
+    #[inline]
     pub(crate) fn check_binding(&self, stream: &Stream) -> Result<()> {
-        if self.is_local_to(stream) || !self.owner().is_some_and(|it| it.is_bound_to_device()) {
+        if self.is_local_to(stream) {
             return Ok(());
         }
         Err(Error::invalid(format!(

@@ -39,7 +39,7 @@ static_assertions::assert_impl_all!(Buffer<f32>: Send, Sync);
 
 /// Writes the methods of a type that is a buffer, or has one. `$buffer` is the path to it.
 macro_rules! element_methods {
-    ($(.$buffer:ident)?) => {
+    ($(.$buffer:ident)? $(, $before_write:ident)?) => {
         /// The number of elements.
         #[inline]
         pub fn len(&self) -> usize {
@@ -61,6 +61,7 @@ macro_rules! element_methods {
         /// All of the buffer, to write.
         #[inline]
         pub fn view_mut(&mut self) -> ViewMut<'_, T> {
+            $(self.$before_write();)?
             ViewMut::whole(&mut (*self)$(.$buffer)?)
         }
 

@@ -64,8 +64,8 @@ pub(crate) trait Owner: Send + Sync + 'static {
         None
     }
 
-    /// Whether no grant lets another device use it.
-    fn is_bound_to_device(&self) -> bool {
+    /// Whether another process, API or library, or a module's kernels, may have its address.
+    fn is_shared(&self) -> bool {
         false
     }
 

@@ -175,6 +175,10 @@ impl<L: FreeListener> Owner for Heard<L> {
         self.owner.as_ref()?.devices()
     }
 
+    fn is_shared(&self) -> bool {
+        self.owner.as_ref().is_some_and(|owner| owner.is_shared())
+    }
+
     fn admit_discard(&self) -> bool {
         self.owner.as_ref().is_none_or(|owner| owner.admit_discard())
     }

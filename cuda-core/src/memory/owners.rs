@@ -20,6 +20,12 @@ struct Held<T> {
     host: DevicePtr,
 }
 
+fn is_plain<T: 'static>() -> bool {
+    let plain =
+        [TypeId::of::<DeviceMemory>(), TypeId::of::<ManagedMemory>(), TypeId::of::<PinnedMemory>()];
+    plain.contains(&TypeId::of::<T>())
+}
+
 impl<T: Send + 'static> Owner for Held<T> {
     fn free_when(&self) -> FreeWhen {
         FreeWhen::Idle
@@ -30,16 +36,19 @@ impl<T: Send + 'static> Owner for Held<T> {
     }
 
     fn blocking(&self) -> Blocking {
-        let plain = [
-            TypeId::of::<DeviceMemory>(),
-            TypeId::of::<ManagedMemory>(),
-            TypeId::of::<PinnedMemory>(),
-        ];
-        if plain.contains(&TypeId::of::<T>()) { Blocking::OnDevice } else { Blocking::OnOwnWork }
+        #[cfg(target_os = "linux")]
+        if TypeId::of::<T>() == TypeId::of::<cuda_driver::ExternalMapping>() {
+            return Blocking::OnDevice;
+        }
+        if is_plain::<T>() { Blocking::OnDevice } else { Blocking::OnOwnWork }
     }
 
     fn host_address(&self, _: DevicePtr) -> DevicePtr {
         self.host
+    }
+
+    fn is_shared(&self) -> bool {
+        !is_plain::<T>()
     }
 
     /// Anything else, such as an imported tensor, gives its memory back to someone.

@@ -42,6 +42,10 @@ impl Owner for Whole {
         Some(self.0.devices())
     }
 
+    fn is_shared(&self) -> bool {
+        self.0.owner().is_some_and(|owner| owner.is_shared())
+    }
+
     fn admit_discard(&self) -> bool {
         self.0.admit_discard()
     }

@@ -50,7 +50,6 @@ impl Stream {
     ) -> Result<Route<'a>> {
         let held = self.gpu().hold_grants()?;
         for operand in operands {
-            operand.0.check_binding(self)?;
             if !self.reaches(engine, operand)? {
                 return Ok(Route::Blocked(operand));
             }

@@ -247,13 +247,26 @@ impl Stream {
     ///
     /// In a capture, it is a parallel branch of the graph, and is joined at the end if need be.
     pub fn fork(&self) -> Result<Stream> {
+        self.fork_in(self.queue().green())
+    }
+
+    /// Runs `work` at this point in this stream, on one that is in no partition.
+    pub(crate) fn outside_partition(&self, work: impl FnOnce(&Stream) -> Result<()>) -> Result<()> {
+        if self.queue().green().is_none() {
+            return work(self);
+        }
+        let branch = self.fork_in(None)?;
+        let outcome = work(&branch);
+        outcome.and(self.wait(&branch))
+    }
+
+    fn fork_in(&self, green: Option<&Arc<Green>>) -> Result<Stream> {
         let operation = self.begin()?;
         if let Operation::Recorded(capture, _) = &operation {
-            return capture.fork(self);
+            return capture.fork(self, green);
         }
         drop(operation);
-        let branch =
-            Self::create(self.device(), self.queue().green(), self.priority()?, Role::Owned, None)?;
+        let branch = Self::create(self.device(), green, self.priority()?, Role::Owned, None)?;
         branch.wait(self)?;
         Ok(branch)
     }

@@ -1,4 +1,4 @@
-//! An array's memory, which it gives up in a sleep while its textures stay valid.
+//! An array's memory. A sleep destroys the driver's array, or unmaps one that is remappable.
 #![allow(unsafe_code)]
 
 use std::ops::Range;
@@ -6,21 +6,26 @@ use std::sync::Arc;
 
 use cuda_driver::{
     Array, ArrayLayout, ArrayLevel, ArrayRegion, DevicePtr, PhysicalMemory, PhysicalProperties,
+    TextureSource,
 };
 
 use super::Keep;
 use super::backup::{PIECE, on_own_stream};
 use super::saved::Storage;
 use crate::backing::{GRAIN, Staging, with_room_for};
-use crate::base::{Error, MemoryHolder, Mutex, Rank, Result};
+use crate::base::{Error, ErrorKind, MemoryHolder, Mutex, Rank, Result};
 use crate::context::{Account, DeviceState, Entered, Need, Queue};
+use crate::memory::Blocked;
 
 pub(crate) const ARRAY: &str = "an array";
+pub(crate) const ARRAY_ASLEEP: Blocked =
+    Blocked(ErrorKind::Asleep, "the array is asleep; wake it first");
 
 /// One level, with the layout of that level alone.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Level {
-    pub(crate) raw: ArrayLevel,
+    /// `None` while a sleep has destroyed the array.
+    pub(crate) raw: Option<ArrayLevel>,
     pub(crate) layout: ArrayLayout,
 }
 
@@ -30,12 +35,16 @@ impl Level {
         self.layout.copy_size().iter().product()
     }
 
-    pub(crate) fn whole(&self) -> ArrayRegion {
-        ArrayRegion { level: self.raw, start: [0; 3], size: self.layout.copy_size() }
+    pub(crate) fn handle(&self) -> Result<ArrayLevel> {
+        Ok(self.raw.ok_or(ARRAY_ASLEEP)?)
+    }
+
+    pub(crate) fn whole(&self) -> Result<ArrayRegion> {
+        self.first_region(0..self.bytes())
     }
 
     /// The largest box whose packed bytes are the first of `bytes`.
-    fn first_region(&self, bytes: Range<usize>) -> ArrayRegion {
+    fn first_region(&self, bytes: Range<usize>) -> Result<ArrayRegion> {
         let [width, height, _] = self.layout.copy_size();
         let slice = width * height;
         let start = [bytes.start % width, bytes.start / width % height, bytes.start / slice];
@@ -47,24 +56,34 @@ impl Level {
         } else {
             [width, height, left / slice]
         };
-        ArrayRegion { level: self.raw, start, size }
+        Ok(ArrayRegion { level: self.handle()?, start, size })
     }
+}
+
+/// The driver's names for an array. They last until its next sleep or wake.
+#[derive(Clone)]
+pub(crate) struct Handles {
+    pub(crate) source: Option<TextureSource>,
+    pub(crate) levels: Vec<Level>,
 }
 
 /// An array, and the memory behind it.
 pub(crate) struct ArrayMemory {
-    pub(crate) raw: Array,
-    pub(crate) levels: Vec<Level>,
-    /// `None` if the memory is the driver's.
-    pages: Option<Mutex<Pages>>,
+    layout: ArrayLayout,
     pub(crate) bytes: usize,
+    /// Whether the memory is ours, and not the driver's.
+    pub(crate) is_remappable: bool,
+    state: Mutex<State>,
     account: Arc<Account>,
 }
 
 #[derive(Default)]
-struct Pages {
-    memory: Option<PhysicalMemory>,
-    is_mapped: bool,
+struct State {
+    raw: Option<Array>,
+    levels: Vec<ArrayLevel>,
+    /// Only a remappable array has any. It comes after `raw`, which it must outlive.
+    pages: Option<PhysicalMemory>,
+    has_memory: bool,
     /// The packed texels of each level in turn, cut anywhere between two of them.
     saved: Arc<Vec<HostPiece>>,
 }
@@ -80,48 +99,55 @@ pub(crate) fn tile_pool(gpu: &DeviceState) -> PhysicalProperties {
 }
 
 impl ArrayMemory {
-    /// For an array that has `bytes` of the driver's.
-    pub(crate) fn resident(
+    /// It has no memory until [`ArrayMemory::remap`], and then `bytes`. A remappable array is given as
+    /// `unmapped`.
+    pub(crate) fn new(
         gpu: &DeviceState,
-        raw: Array,
         layout: ArrayLayout,
         bytes: usize,
-    ) -> Result<Self> {
-        let level = |index| Ok(Level { raw: raw.level(index)?, layout: layout.level(index) });
-        let levels = (0..layout.levels).map(level).collect::<Result<_>>()?;
-        let account = gpu.open_account(MemoryHolder::of_bytes(ARRAY, bytes));
-        Ok(Self { raw, levels, pages: None, bytes, account })
+        unmapped: Option<Array>,
+    ) -> Self {
+        Self {
+            layout,
+            bytes,
+            is_remappable: unmapped.is_some(),
+            state: Mutex::new(Rank::Owner, State { raw: unmapped, ..State::default() }),
+            account: gpu.open_account(MemoryHolder::of_bytes(ARRAY, 0)),
+        }
     }
 
-    /// For an unmapped array that needs `bytes`. It has none until [`ArrayMemory::remap`].
-    pub(crate) fn unmapped(
-        gpu: &DeviceState,
-        raw: Array,
-        layout: ArrayLayout,
-        bytes: usize,
-    ) -> Result<Self> {
-        let pages = Some(Mutex::new(Rank::Owner, Pages::default()));
-        Ok(Self { pages, bytes, ..Self::resident(gpu, raw, layout, 0)? })
+    /// The size of all its texels, packed. The driver has accepted the layout.
+    pub(crate) fn packed_bytes(&self) -> usize {
+        self.levels(&[]).map(|level| level.bytes()).sum()
     }
 
-    pub(crate) fn can_sleep(&self) -> bool {
-        self.pages.is_some()
+    pub(crate) fn handles(&self) -> Handles {
+        let state = self.state.lock();
+        let source = state.raw.as_ref().map(Array::as_source);
+        Handles { source, levels: self.levels(&state.levels).collect() }
+    }
+
+    fn levels(&self, raw: &[ArrayLevel]) -> impl Iterator<Item = Level> {
+        let level = |index| Level {
+            raw: raw.get(index as usize).copied(),
+            layout: self.layout.level(index),
+        };
+        (0..self.layout.levels).map(level)
     }
 
     /// One thread at a time calls this. It holds no lock during `change`, which waits.
-    fn change_pages(&self, change: impl FnOnce(&mut Pages) -> Result<()>) -> Result<()> {
-        let Some(lock) = &self.pages else { return Ok(()) };
-        let mut pages = std::mem::take(&mut *lock.lock());
-        let outcome = change(&mut pages);
-        self.account.set(if pages.memory.is_some() { self.bytes } else { 0 });
-        *lock.lock() = pages;
+    fn change_state(&self, change: impl FnOnce(&mut State) -> Result<()>) -> Result<()> {
+        let mut state = std::mem::take(&mut *self.state.lock());
+        let outcome = change(&mut state);
+        self.account.set(if state.has_memory || state.pages.is_some() { self.bytes } else { 0 });
+        *self.state.lock() = state;
         outcome
     }
 
     /// No work uses the array.
     pub(crate) fn save(&self, entered: &Entered, staging: &Staging, keep: Keep<'_>) -> Result<()> {
-        self.change_pages(|pages| {
-            let bytes = self.levels.iter().map(Level::bytes).sum();
+        self.change_state(|state| {
+            let bytes = self.packed_bytes();
             let (saved, _claim) = match keep {
                 Keep::Nothing => return Ok(()),
                 Keep::Pageable => {
@@ -136,25 +162,31 @@ impl ArrayMemory {
                 Keep::In(store) => (HostPiece::pinned(entered, store, bytes)?, None),
             };
             let saved = Arc::new(saved);
-            // SAFETY: the array is mapped, and the host memory is new.
-            self.copy_all(entered, staging, &saved, |queue, region, host| unsafe {
+            // SAFETY: the array has memory, and the host's is new.
+            self.copy_all(entered, staging, &state.levels, &saved, |queue, region, host| unsafe {
                 queue.raw().copy_from_array(region, host)
             })?;
-            pages.saved = saved;
+            state.saved = saved;
             Ok(())
         })
     }
 
-    /// No work uses the array, and none can begin.
+    /// No work uses the array, and none can begin. Unless it is remappable, nothing has its handles.
     pub(crate) fn unmap(&self, entered: &Entered, staging: &Staging) -> Result<()> {
-        self.change_pages(|pages| {
+        self.change_state(|state| {
+            let Some(raw) = state.raw.as_ref().filter(|_| self.is_remappable) else {
+                state.levels.clear();
+                state.has_memory = false;
+                state.raw = None;
+                return Ok(());
+            };
             on_own_stream(entered, staging, |queue| {
                 // SAFETY: the array is idle, and stays so.
-                unsafe { queue.raw().map_array(&self.raw, None)? };
-                pages.is_mapped = false;
+                unsafe { queue.raw().map_array(raw, None)? };
+                state.has_memory = false;
                 Ok(())
             })??;
-            pages.memory = None;
+            state.pages = None;
             Ok(())
         })
     }
@@ -162,25 +194,41 @@ impl ArrayMemory {
     /// Gives the array memory, with what was saved. After a failure, the next call does the rest.
     pub(crate) fn remap(&self, entered: &Entered, staging: &Staging) -> Result<()> {
         let gpu = staging.gpu();
-        self.change_pages(|pages| {
-            if pages.memory.is_none() {
-                let need = Need { purpose: ARRAY, bytes: self.bytes };
-                let create = |it: &_| PhysicalMemory::create(it, self.bytes, &tile_pool(gpu));
-                pages.memory = Some(gpu.with_recovery(need, create)?);
+        let need = Need { purpose: ARRAY, bytes: self.bytes };
+        self.change_state(|state| {
+            let raw = match &mut state.raw {
+                Some(raw) => raw,
+                missing => {
+                    let raw = gpu.with_recovery(need, |it| Array::create(it, self.layout))?;
+                    state.has_memory = true;
+                    missing.insert(raw)
+                }
+            };
+            if state.levels.is_empty() {
+                let levels = (0..self.layout.levels).map(|index| raw.level(index));
+                state.levels = levels.collect::<Result<_, _>>()?;
             }
-            if !pages.is_mapped {
+            if !state.has_memory {
+                if state.pages.is_none() {
+                    let create = |it: &_| PhysicalMemory::create(it, self.bytes, &tile_pool(gpu));
+                    state.pages = Some(gpu.with_recovery(need, create)?);
+                }
                 on_own_stream(entered, staging, |queue| {
                     // SAFETY: the memory is large enough, and is dropped after the array or an unmap.
-                    unsafe { queue.raw().map_array(&self.raw, pages.memory.as_ref())? };
-                    pages.is_mapped = true;
+                    unsafe { queue.raw().map_array(raw, state.pages.as_ref())? };
+                    state.has_memory = true;
                     Ok(())
                 })??;
             }
-            // SAFETY: the array is mapped, and nothing else uses it yet.
-            self.copy_all(entered, staging, &pages.saved, |queue, region, host| unsafe {
-                queue.raw().copy_to_array(host, region)
-            })?;
-            pages.saved = Arc::default();
+            // SAFETY: the array has memory, and nothing else uses it yet.
+            self.copy_all(
+                entered,
+                staging,
+                &state.levels,
+                &state.saved,
+                |queue, region, host| unsafe { queue.raw().copy_to_array(host, region) },
+            )?;
+            state.saved = Arc::default();
             Ok(())
         })
     }
@@ -190,6 +238,7 @@ impl ArrayMemory {
         &self,
         entered: &Entered,
         staging: &Staging,
+        levels: &[ArrayLevel],
         saved: &Arc<Vec<HostPiece>>,
         copy: impl Fn(&Queue, ArrayRegion, DevicePtr) -> cuda_driver::Result<()>,
     ) -> Result<()> {
@@ -197,13 +246,13 @@ impl ArrayMemory {
             return Ok(());
         }
         let copies = |queue: &Queue| {
-            let mut levels = self.levels.iter().peekable();
+            let mut levels = self.levels(levels).peekable();
             let mut in_level = 0;
             for piece in saved.iter() {
                 let mut in_piece = 0;
                 while let Some(level) = levels.peek().filter(|_| in_piece < piece.bytes) {
                     let end = level.bytes().min(in_level + piece.bytes - in_piece);
-                    let region = level.first_region(in_level..end);
+                    let region = level.first_region(in_level..end)?;
                     copy(queue, region, piece.address.byte_add(in_piece))?;
                     let bytes: usize = region.size.iter().product();
                     in_piece += bytes;

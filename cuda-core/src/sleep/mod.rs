@@ -7,7 +7,7 @@ mod host_backup;
 mod saved;
 mod state;
 
-pub(crate) use array_memory::{ARRAY, ArrayMemory, Level, tile_pool};
+pub(crate) use array_memory::{ARRAY, ARRAY_ASLEEP, ArrayMemory, Handles, Level, tile_pool};
 pub use backup::SleepContents;
 pub(crate) use backup::{Backup, Keep};
 pub(crate) use backup_store::BackupStore;
@@ -22,7 +22,7 @@ use crate::base::Result;
 /// [`PagePool`], a [`GraphPool`] or `safetensors::Weights`. Each has the same calls of its own, which
 /// say more.
 ///
-/// A [sleepable](crate::ArrayBuilder::sleepable) array sleeps too, through this trait alone.
+/// An [`Array`](crate::Array) sleeps too, through this trait alone.
 ///
 /// Only arrays, virtual buffers and weights need the mutable borrow. For the others, a clone will do.
 ///

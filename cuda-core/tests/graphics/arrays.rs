@@ -1,5 +1,8 @@
 use cuda_core::ErrorKind::{InvalidArgument, OutOfMemory};
-use cuda_core::{Array, Budget, Graph, KIB, MIB, MemoryResource, PlainPinned, Sampler};
+use cuda_core::{
+    Array, Budget, Graph, KIB, MIB, MemoryResource, PlainPinned, Sampler, SpillStore,
+    TextureBuffer, Tier,
+};
 use cuda_test_utils::{Latch, require, rig, stream};
 use rstest::rstest;
 
@@ -138,6 +141,49 @@ fn arrays_count_against_a_budget_and_are_in_the_report() -> Outcome {
 }
 
 #[test]
+fn a_budget_of_arrays_alone_is_reported_and_sees_a_callbacks_drop() -> Outcome {
+    let stream = stream();
+    let budget = Budget::new(stream.device().clone(), 4 * MIB).label("images");
+    let build = || Array::<f32>::builder(&stream, &[1000, 1000]).budget(&budget).build();
+    let array = build()?;
+    let holders = stream.device().memory_report()?.holders;
+    assert!(holders.iter().any(|it| it.label.as_deref() == Some("images")), "{holders:?}");
+    let (dropped, has_dropped) = std::sync::mpsc::channel();
+    stream.add_callback(move |_| {
+        drop(array);
+        dropped.send(()).unwrap();
+    })?;
+    has_dropped.recv()?;
+    assert_eq!(budget.used(), 0);
+    Ok(())
+}
+
+#[test]
+fn an_array_keeps_only_its_own_part_of_a_reservation() -> Outcome {
+    let stream = stream();
+    let budget = Budget::new(stream.device().clone(), 64 * MIB);
+    let step = budget.reserve(64 * MIB)?;
+    let array = Array::<f32>::builder(&stream, &[64, 64]).budget(&step).build()?;
+    drop(step);
+    assert_eq!(budget.used(), array.memory_size());
+    Ok(())
+}
+
+#[test]
+fn a_store_spills_for_an_array_on_a_full_device() -> Outcome {
+    let machine = cuda_test_utils::sim::Machine::builder().memory(256 * MIB).build();
+    let rig = cuda_test_utils::Rig::simulated(machine);
+    let stream = rig.device().new_stream()?;
+    let store = SpillStore::builder(stream.device()).pinned(256 * MIB).build()?;
+    let budget = store.budget(stream.device().clone(), 1024 * MIB);
+    let rows = budget.spillable(budget.alloc::<u8>(&stream, 16 * MIB)?, 0)?;
+    rig.machine().unwrap().set_memory_of_other_processes(232 * MIB);
+    let _array = Array::<f32>::builder(&stream, &[2048, 2048]).budget(&budget).build()?;
+    assert_eq!(rows.tier(), Tier::Pinned);
+    Ok(())
+}
+
+#[test]
 fn an_array_takes_the_arenas_idle_memory_before_it_is_refused() -> Outcome {
     let machine = cuda_test_utils::sim::Machine::builder().memory(256 * MIB).build();
     let rig = cuda_test_utils::Rig::simulated(machine);
@@ -159,5 +205,12 @@ fn another_device_is_refused() -> Outcome {
     let sample = Probes::load_on(&rig, 1)?.sample(&elsewhere, texture, Geometry::Plane, [0.0; 4]);
     assert_refused(sample, InvalidArgument, "only on their own device");
     assert_refused(elsewhere.download_array(&array), InvalidArgument, "only on their own device");
+
+    let home = rig.device().new_stream()?;
+    let table = TextureBuffer::new(&home, home.device(), home.upload(&ramp(4))?)?;
+    let texture = table.texture(Sampler::nearest())?;
+    let sample = Probes::load_on(&rig, 1)?.sample(&elsewhere, texture, Geometry::ByIndex, [0.0; 4]);
+    assert_refused(sample, InvalidArgument, "only on their own device");
+    assert_eq!(elsewhere.download(table.view())?, ramp(4));
     Ok(())
 }

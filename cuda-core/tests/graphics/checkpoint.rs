@@ -27,7 +27,7 @@ fn a_childs_arena_virtual_buffers_and_graphs_survive() {
 }
 
 #[test]
-fn a_childs_arrays_survive_and_sleepable_ones_are_refused() {
+fn a_childs_arrays_survive_and_remappable_ones_are_refused() {
     isolated(|| arrays_survive().unwrap());
 }
 
@@ -42,19 +42,19 @@ fn arrays_survive() -> Outcome {
         probes.sample(&stream, texture, Geometry::Plane, [1.5, 1.5, 0.0, 0.0]).map(|color| color[0])
     };
     assert_eq!([sample(&small)?, sample(&large)?], [9.0, 513.0]);
-    let mut sleepable = Array::<f32>::builder(&stream, &[512, 512]).sleepable().build()?;
+    let mut remappable = Array::<f32>::builder(&stream, &[512, 512]).remappable().build()?;
     assert_refused(
         checkpoint_and_restore(stream.device()),
         ErrorKind::InvalidArgument,
-        "sleepable",
+        "remappable",
     );
-    sleepable.sleep(SleepContents::Save)?;
+    remappable.sleep(SleepContents::Save)?;
     assert_refused(
         checkpoint_and_restore(stream.device()),
         ErrorKind::InvalidArgument,
-        "sleepable",
+        "remappable",
     );
-    drop(sleepable);
+    drop(remappable);
     checkpoint_and_restore(stream.device())?;
     assert_eq!([sample(&small)?, sample(&large)?], [9.0, 513.0]);
     Ok(())

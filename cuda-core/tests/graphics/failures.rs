@@ -7,10 +7,10 @@ use rstest::rstest;
 
 use crate::egl::Gl;
 use crate::opengl::{register_buffer, register_image};
-use crate::support::{Geometry, Probes, ramp, ramp_array};
+use crate::support::{Geometry, Probes, ramp, ramp_array, remappable_if};
 
 #[rstest]
-fn an_array_with_a_surface_and_a_texture(#[values(false, true)] is_sleepable: bool) {
+fn an_array_with_a_surface_and_a_texture(#[values(false, true)] is_remappable: bool) {
     let calls = fail_each_call(|sweep| {
         let stream = sweep.rig().device().new_stream().unwrap();
         let probes = Probes::load(sweep.rig()).unwrap();
@@ -18,8 +18,7 @@ fn an_array_with_a_surface_and_a_texture(#[values(false, true)] is_sleepable: bo
         let mut color = stream.alloc(4).unwrap();
         let array = sweep.attempt(|| -> Result<_> {
             let builder = Array::builder(&stream, &[16, 16]).levels(4).writable();
-            let builder = if is_sleepable { builder.sleepable() } else { builder };
-            let mut array = builder.budget(&budget).build()?;
+            let mut array = remappable_if(is_remappable, builder).budget(&budget).build()?;
             probes.paint(&stream, array.level_mut(3)?, 5)?;
             let texture = array.level(3)?.texture(Sampler::nearest())?;
             probes.queue_sample(&stream, texture, Geometry::Plane, [0.0; 4], &mut color)?;
@@ -34,12 +33,13 @@ fn an_array_with_a_surface_and_a_texture(#[values(false, true)] is_sleepable: bo
     assert!(calls > 8);
 }
 
-#[test]
-fn an_arrays_sleep_and_wake() {
+#[rstest]
+fn an_arrays_sleep_and_wake(#[values(false, true)] is_remappable: bool) {
     let expected = ramp(512 * 512);
     let calls = fail_each_call(|sweep| {
         let stream = sweep.rig().device().new_stream().unwrap();
-        let mut array = Array::builder(&stream, &[512, 512]).sleepable().build().unwrap();
+        let mut array =
+            remappable_if(is_remappable, Array::builder(&stream, &[512, 512])).build().unwrap();
         stream.upload_array(&expected, &mut array).unwrap();
         _ = sweep.attempt(|| array.sleep(SleepContents::Save).and_then(|()| array.wake()));
         array.wake().unwrap();

@@ -43,6 +43,23 @@ fn a_kernel_on_any_stream_draws_into_a_buffer() -> Outcome {
 }
 
 #[test]
+fn a_partitions_stream_draws() -> Outcome {
+    let whole = stream();
+    require!(
+        whole.device().driver().version() >= cuda_core::Version::new(12, 5),
+        "needs CUDA 12.5"
+    );
+    let gl = context!(whole);
+    let stream = whole.device().partition(&[8])?[0].new_stream()?;
+    let probes = Probes::load(whole.rig())?;
+    let [buffer, image] = [gl.buffer(4), gl.texture([2, 2])];
+    register_buffer(stream.device(), buffer)?.map(&stream, |words| stream.fill(words, 3u32))?;
+    register_image(stream.device(), image)?.map(&stream, 0, |it| probes.paint(&stream, it, 5))?;
+    assert_eq!([gl.read_buffer(buffer, 4), gl.read_texture(image, 4)], [[3; 4], [5, 6, 7, 8]]);
+    Ok(())
+}
+
+#[test]
 fn a_kernel_draws_into_a_texture_and_samples_it() -> Outcome {
     let stream = stream();
     let gl = context!(stream);

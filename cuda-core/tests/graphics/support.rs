@@ -1,6 +1,9 @@
 use std::fmt::Debug;
 
-use cuda_core::{Array, ArrayViewMut, Buffer, ErrorKind, Grid, Kernel, Result, Stream, Texture};
+use cuda_core::{
+    Array, ArrayBuilder, ArrayViewMut, Buffer, ErrorKind, Grid, Kernel, Result, Stream, Texel,
+    Texture,
+};
 use cuda_test_utils::Rig;
 
 pub(crate) type Outcome = std::result::Result<(), Box<dyn std::error::Error>>;
@@ -91,6 +94,13 @@ pub(crate) fn ramp_array(stream: &Stream, shape: &[usize]) -> Result<Array<f32>>
     let mut array = Array::builder(stream, shape).build()?;
     stream.upload_array(&ramp(shape.iter().product()), &mut array)?;
     Ok(array)
+}
+
+pub(crate) fn remappable_if<T: Texel>(
+    is_remappable: bool,
+    builder: ArrayBuilder<'_, T>,
+) -> ArrayBuilder<'_, T> {
+    if is_remappable { builder.remappable() } else { builder }
 }
 
 #[track_caller]

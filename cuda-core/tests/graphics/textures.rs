@@ -99,6 +99,8 @@ fn a_sampler_that_would_be_ignored_is_refused() -> Outcome {
     assert_refused(table.texture_2d(Sampler::linear(), [4, 6], 6), InvalidArgument, "32 bytes");
     assert_refused(table.texture_2d(Sampler::linear(), [9, 8], 8), InvalidArgument, "do not hold");
     assert_refused(table.texture_2d(Sampler::linear(), [1, 1], 0), InvalidArgument, "do not hold");
+    let wide = TextureBuffer::<u8>::alloc(&stream, stream.device(), MIB)?;
+    assert_refused(wide.texture_2d(Sampler::nearest(), [1, MIB], MIB), InvalidArgument, "limits");
     Ok(())
 }
 
@@ -167,6 +169,44 @@ fn a_dropped_buffers_texture_outlasts_its_work_and_the_drop_does_not_wait() -> O
     assert_eq!(stream.download(&color)?[0], 7.0);
     stream.synchronize()?;
     assert_eq!(stream.rig().calls().count_of("cuTexObjectDestroy"), 1);
+    Ok(())
+}
+
+#[test]
+fn a_dropped_buffers_memory_is_reused_before_its_texture_goes() -> Outcome {
+    let stream = stream();
+    let probes = Probes::load(stream.rig())?;
+    let budget = Budget::new(Arena::builder(stream.device()).cap(2 * MIB).build()?, 2 * MIB);
+    let mut colors = [stream.alloc(4)?, stream.alloc(4)?];
+    let frame = |value: f32, color: &mut _| {
+        let mut table = TextureBuffer::alloc(&stream, &budget, 3 * MIB / 8)?;
+        stream.fill(table.view_mut(), value)?;
+        probes.queue_sample(&stream, table.texture(Sampler::nearest())?, ByIndex, [0.0; 4], color)
+    };
+    frame(0.0, &mut colors[0])?;
+    let latch = Latch::hold(&stream);
+    frame(1.0, &mut colors[0])?;
+    assert_eq!(budget.used(), 0);
+    frame(2.0, &mut colors[1])?;
+    latch.release();
+    assert_eq!([stream.download(&colors[0])?[0], stream.download(&colors[1])?[0]], [1.0, 2.0]);
+    Ok(())
+}
+
+#[test]
+fn images_of_ever_new_shapes_keep_few_textures() -> Outcome {
+    let stream = stream();
+    let probes = Probes::load(stream.rig())?;
+    let mut table = TextureBuffer::alloc(&stream, stream.device(), 1024)?;
+    let mut color = stream.alloc(4)?;
+    for width in 1..=1024 {
+        stream.fill(table.view_mut(), width as f32)?;
+        let image = table.texture_2d(Sampler::nearest(), [1, width], 1024)?;
+        probes.queue_sample(&stream, image, Plane, [0.0; 4], &mut color)?;
+    }
+    assert_eq!(stream.download(&color)?[0], 1024.0);
+    stream.synchronize()?;
+    assert!(stream.rig().calls().count_of("cuTexObjectDestroy") >= 1024 - 257);
     Ok(())
 }
 

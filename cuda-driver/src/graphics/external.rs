@@ -1,8 +1,9 @@
 //! Memory and semaphores that another API, such as Vulkan, has exported as descriptors.
 
 use std::ffi::c_int;
-use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
 use std::ptr::null_mut;
+use std::sync::{Mutex, PoisonError};
 
 use cuda_sys::{
     CUDA_EXTERNAL_MEMORY_BUFFER_DESC, CUDA_EXTERNAL_MEMORY_DEDICATED,
@@ -51,17 +52,25 @@ destroyed_by!(CUexternalSemaphore, cuDestroyExternalSemaphore);
 static_assertions::assert_impl_all!(ExternalMapping: Send, Sync);
 static_assertions::assert_impl_all!(ExternalSemaphore: Send, Sync);
 
-/// Gives a descriptor to `import`, and sees that it is closed exactly once.
+/// Gives a copy of `descriptor` to `import`, and sees that the copy is closed exactly once.
 ///
 /// The driver closes it on success, and after some failures but not others. By then another thread
-/// may have the number, so a copy is kept to tell by.
-fn hand_over(descriptor: OwnedFd, import: impl FnOnce(c_int) -> Result<()>) -> Result<()> {
-    let copy = descriptor.try_clone();
+/// may have the number, so the original is used to tell.
+fn hand_over(
+    context: &Context,
+    descriptor: BorrowedFd<'_>,
+    import: impl FnOnce(c_int) -> Result<()>,
+) -> Result<()> {
+    // Another thread's copy of the same descriptor could not be told from this one.
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    context.driver().check_thread()?;
+    let _alone = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
+    let copy = descriptor.try_clone_to_owned();
     let copy =
         copy.map_err(|error| Error::invalid(format!("cannot copy the descriptor: {error}")))?;
-    let number = descriptor.into_raw_fd();
+    let number = copy.into_raw_fd();
     import(number).inspect_err(|_| {
-        if copy.as_raw_fd() != number && is_same_open_file(&copy, number) {
+        if is_same_open_file(descriptor, number) {
             // SAFETY: the driver has left it open, so it is still ours.
             drop(unsafe { OwnedFd::from_raw_fd(number) });
         }
@@ -69,7 +78,7 @@ fn hand_over(descriptor: OwnedFd, import: impl FnOnce(c_int) -> Result<()>) -> R
 }
 
 /// Every export is of one device file, so inodes say nothing. Only copies share their status flags.
-fn is_same_open_file(ours: &OwnedFd, number: c_int) -> bool {
+fn is_same_open_file(ours: BorrowedFd<'_>, number: c_int) -> bool {
     let ours = ours.as_raw_fd();
     // SAFETY: only our own file's flags change, and they are put back. A closed number is an error.
     unsafe {
@@ -83,13 +92,13 @@ fn is_same_open_file(ours: &OwnedFd, number: c_int) -> bool {
 }
 
 impl ExternalMapping {
-    /// Imports an opaque descriptor, and maps all of its `bytes`. It is closed, whatever the outcome.
+    /// Imports an opaque descriptor, and maps all of its `bytes`. The driver gets a copy of it.
     ///
     /// # Safety
     /// It is memory of this device, allocated as `dedication` says.
     pub unsafe fn import(
         context: &Context,
-        descriptor: OwnedFd,
+        descriptor: BorrowedFd<'_>,
         bytes: usize,
         dedication: Dedication,
     ) -> Result<Self> {
@@ -107,7 +116,7 @@ impl ExternalMapping {
         // SAFETY: the pointers are valid, and both objects are ours alone. The mapping is what
         // checks the size.
         unsafe {
-            hand_over(descriptor, |number| {
+            hand_over(context, descriptor, |number| {
                 description.handle.fd = number;
                 call_in!(context, cuImportExternalMemory(&mut raw, &description))
             })?;
@@ -127,13 +136,13 @@ impl ExternalMapping {
 impl ExternalSemaphore {
     handle_methods!(CUexternalSemaphore);
 
-    /// Imports an opaque descriptor. It is closed, whatever the outcome.
+    /// Imports an opaque descriptor. The driver gets a copy of it.
     ///
     /// # Safety
     /// It is a semaphore of that kind, of this device.
     pub unsafe fn import(
         context: &Context,
-        descriptor: OwnedFd,
+        descriptor: BorrowedFd<'_>,
         kind: SemaphoreKind,
     ) -> Result<Self> {
         use CUexternalSemaphoreHandleType as Raw;
@@ -145,7 +154,7 @@ impl ExternalSemaphore {
         let mut raw = null_mut();
         // SAFETY: the pointers are valid, and the semaphore is ours alone.
         unsafe {
-            hand_over(descriptor, |number| {
+            hand_over(context, descriptor, |number| {
                 description.handle.fd = number;
                 call_in!(context, cuImportExternalSemaphore(&mut raw, &description))
             })?;
@@ -156,6 +165,7 @@ impl ExternalSemaphore {
 
 impl Stream {
     /// Holds later work back until a timeline has reached `value`, or a binary semaphore is signalled.
+    /// The driver refuses this, and a signal, on a green context's stream.
     ///
     /// # Safety
     /// The semaphore is of this stream's context, and outlives the wait. A binary one's signal has

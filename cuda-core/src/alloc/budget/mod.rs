@@ -172,6 +172,13 @@ impl<R> Budget<R> {
         &self.root.resource
     }
 
+    /// The same budget, for memory that comes from `resource`.
+    pub(crate) fn over<Q>(&self, resource: Q) -> Budget<Q> {
+        let root = Arc::new(Root { resource, store: self.root.store.clone() });
+        let Self { account, leases, timeouts, _open, .. } = self.clone();
+        Budget { root, account, leases, timeouts, _open }
+    }
+
     pub(crate) fn account(&self) -> &Arc<BudgetAccount> {
         &self.account
     }

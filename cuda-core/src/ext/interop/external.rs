@@ -4,7 +4,7 @@
 #![allow(unsafe_code)]
 
 use std::fmt;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use bytemuck::Pod;
@@ -15,7 +15,7 @@ use cuda_driver::{
 pub use cuda_driver::{Dedication, SemaphoreKind};
 
 use crate::backing::Addresses;
-use crate::base::{Error, MemoryKind, Result, Shortage};
+use crate::base::{Error, MemoryKind, Result};
 use crate::context::Need;
 use crate::ext::share::refused_as;
 use crate::memory::{Allocation, Buffer, Extent, Readiness, Release, Use, byte_size};
@@ -52,13 +52,15 @@ impl ExternalMemory {
         let Self { descriptor, bytes, dedication } = self;
         let stream = stream.for_allocation()?;
         // SAFETY: the caller's promise is the same.
-        let import = |it: &_| unsafe { ExternalMapping::import(it, descriptor, bytes, dedication) };
-        let mapping = stream.gpu().enter_and_call(import).map_err(|error| {
-            refused_as(
-                &format!("the descriptor is not {bytes} bytes of this device's memory"),
-                error,
-            )
-        })?;
+        let import =
+            |it: &_| unsafe { ExternalMapping::import(it, descriptor.as_fd(), bytes, dedication) };
+        let mapping =
+            stream.gpu().with_recovery(Need::unknown(IMPORTED), import).map_err(|error| {
+                refused_as(
+                    &format!("the descriptor is not {bytes} bytes of this device's memory"),
+                    error,
+                )
+            })?;
         let address = mapping.address();
         let extent = Extent { address, bytes, kind: MemoryKind::Device };
         // SAFETY: the mapping keeps that much. Device memory has no Rust references into it for the
@@ -82,11 +84,8 @@ impl ExternalMemory {
         let create = |context: &_| PhysicalMemory::create(context, bytes, &properties);
         let physical = gpu.with_recovery(Need { purpose: EXPORTED, bytes }, create)?;
         let descriptor = physical.export()?;
-        let reserved =
-            Reservation::reserve(gpu.context(entered), bytes, 0, None).map_err(|error| {
-                gpu.explain(entered, error, Shortage::of_addresses(EXPORTED, bytes))
-            })?;
-        let addresses = Addresses::from(reserved);
+        let reserve = |context: &_| Reservation::reserve(context, bytes, 0, None);
+        let addresses = Addresses::from(gpu.reserve_addresses(entered, EXPORTED, bytes, reserve)?);
         let grants = [(gpu.location(), Access::ReadWrite)];
         let run = addresses.map(addresses.start(), [Ok(Arc::new(physical))], &grants)?;
         let memory =
@@ -108,7 +107,7 @@ pub struct Semaphore {
 
 static_assertions::assert_impl_all!(Semaphore: Send, Sync);
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 enum Operation {
     Wait,
     Signal,
@@ -120,6 +119,8 @@ impl Semaphore {
     /// # Safety
     /// It is a semaphore of that kind, and its uses in both APIs keep to Vulkan's rules. A timeline's
     /// signals rise. A binary one's signals and waits alternate, and each wait is queued after its signal.
+    /// Until a timeline's signal has been queued, whoever is to queue it makes no call that waits for the
+    /// stream or the device, as dropping an array does.
     pub unsafe fn import(
         device: &Device,
         descriptor: OwnedFd,
@@ -127,11 +128,19 @@ impl Semaphore {
     ) -> Result<Self> {
         let stream = device.new_stream()?;
         // SAFETY: the caller's promise is the same.
-        let import = |context: &_| unsafe { ExternalSemaphore::import(context, descriptor, kind) };
-        let raw = device.gpu().enter_and_call(import).map(Arc::new).map_err(|error| {
-            refused_as(&format!("the descriptor is not a {kind:?} semaphore of this device"), error)
-        })?;
-        let release = Release::LaterWithoutMemory;
+        let import =
+            |context: &_| unsafe { ExternalSemaphore::import(context, descriptor.as_fd(), kind) };
+        let raw = device
+            .gpu()
+            .with_recovery(Need::unknown("a semaphore"), import)
+            .map(Arc::new)
+            .map_err(|error| {
+                refused_as(
+                    &format!("the descriptor is not a {kind:?} semaphore of this device"),
+                    error,
+                )
+            })?;
+        let release = Release::Later;
         // SAFETY: its view is only declared, and the stream is new.
         let uses =
             unsafe { Buffer::standing_for(&stream, 1, Readiness::Idle, release, raw.clone())? };
@@ -188,23 +197,26 @@ impl Stream {
             capture.admit_outer_node("a use of a semaphore")?;
         }
         memory.lend(|passed, _| {
-            let accesses = passed.iter().filter_map(Passed::access);
-            // Reads are not ordered with each other, so other streams' would not follow the wait.
-            if operation == Operation::Wait && accesses.clone().any(|it| it.1 == Use::Read) {
+            // Reads are not ordered with each other, so other streams' would cross the handover.
+            if passed.iter().filter_map(Passed::access).any(|it| it.1 == Use::Read) {
                 return Err(Error::invalid(
-                    "a wait takes its memory as `&mut`, or as mutable views",
+                    "a wait or a signal takes its memory as `&mut`, or as mutable views",
                 ));
             }
-            let accesses = accesses.map(|(access, _)| access);
-            let submission = self.submit(accesses.chain(semaphore.uses.view().access()))?;
-            // SAFETY: the semaphore is of this context, and outlives the declared use. Its importer
-            // has vouched for the order of the signals.
-            Ok(unsafe {
-                match operation {
-                    Operation::Wait => submission.raw().wait_semaphore(&semaphore.raw, value),
-                    Operation::Signal => submission.raw().signal_semaphore(&semaphore.raw, value),
-                }
-            }?)
+            // The driver refuses a semaphore on a green context's stream.
+            self.outside_partition(|stream| {
+                let accesses = passed.iter().filter_map(|it| Some(it.access()?.0));
+                let submission = stream.submit(accesses.chain(semaphore.uses.view().access()))?;
+                let raw = submission.raw();
+                // SAFETY: the semaphore is of this context, and outlives the declared use. Its importer
+                // has vouched for the order of the signals.
+                Ok(unsafe {
+                    match operation {
+                        Operation::Wait => raw.wait_semaphore(&semaphore.raw, value),
+                        Operation::Signal => raw.signal_semaphore(&semaphore.raw, value),
+                    }
+                }?)
+            })
         })
     }
 }

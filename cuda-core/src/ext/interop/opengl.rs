@@ -103,10 +103,10 @@ impl GlImage {
                     std::any::type_name::<T>()
                 )));
             }
-            let level = Level { raw, layout };
+            let level = Level { raw: Some(raw), layout };
             let len = level.bytes() / size_of::<T>();
             let objects = Arc::new(Objects::default());
-            let release = Release::LaterWithoutMemory;
+            let release = Release::Later;
             // SAFETY: only the array's view sees the texels. They keep the objects, and `lend` puts all
             // their uses before the unmap.
             unsafe {

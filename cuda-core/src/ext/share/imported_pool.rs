@@ -222,6 +222,10 @@ impl Owner for DeferredDrop<ImportRef> {
         Blocking::AsPromised
     }
 
+    fn is_shared(&self) -> bool {
+        true
+    }
+
     fn free_when(&self) -> FreeWhen {
         FreeWhen::Idle
     }

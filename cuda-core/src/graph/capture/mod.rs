@@ -20,7 +20,7 @@ pub(crate) use temporaries::Temporaries;
 
 use crate::arena::CaptureHeap;
 use crate::base::{Error, ErrorKind, FairRwLock, Mutex, Rank, Result, RwGuard};
-use crate::context::{CaptureFlag, Role};
+use crate::context::{CaptureFlag, Green, Role};
 use crate::memory::Captured;
 use crate::ops::CapturedFlags;
 use crate::runtime::Stream;
@@ -164,14 +164,21 @@ impl Capture {
     }
 
     pub(crate) fn new_stream(self: &Arc<Self>) -> Result<Stream> {
+        self.new_stream_in(self.outside.queue().green())
+    }
+
+    fn new_stream_in(self: &Arc<Self>, green: Option<&Arc<Green>>) -> Result<Stream> {
         let device = self.outside.device();
         let role = Role::Capture(self.flag.clone());
-        let green = self.outside.queue().green();
         Stream::create(device, green, StreamPriority::DEFAULT, role, Some(self.clone()))
     }
 
-    pub(crate) fn fork(self: &Arc<Self>, parent: &Stream) -> Result<Stream> {
-        let branch = self.new_stream()?;
+    pub(crate) fn fork(
+        self: &Arc<Self>,
+        parent: &Stream,
+        green: Option<&Arc<Green>>,
+    ) -> Result<Stream> {
+        let branch = self.new_stream_in(green)?;
         // Waiting on a captured event is what brings a stream into a capture.
         self.used.add_edge(parent, &branch)?;
         self.forks.lock().push(branch.clone());

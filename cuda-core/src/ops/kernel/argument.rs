@@ -60,6 +60,8 @@ pub struct Passed<'a> {
     pub(super) memory: Option<Access<'a>>,
     /// The same use, to check that the device reaches it.
     pub(super) operand: Option<Operand<'a>>,
+    /// Whether the memory is reached through a texture or a surface.
+    pub(super) is_object: bool,
     pub(super) type_name: &'static str,
 }
 
@@ -80,6 +82,7 @@ impl<'a> Passed<'a> {
             value: ArgumentValue::Address(view.start()),
             memory,
             operand,
+            is_object: false,
             type_name: "a pointer",
         }
     }
@@ -87,7 +90,13 @@ impl<'a> Passed<'a> {
     /// What [`Passed::to_bytes`] gave, with no use of memory.
     pub(super) fn bytes(bytes: Option<&'a [u8]>) -> Self {
         let value = bytes.map_or(ArgumentValue::Withheld, ArgumentValue::Bytes);
-        Self { value, memory: None, operand: None, type_name: "its earlier argument" }
+        Self {
+            value,
+            memory: None,
+            operand: None,
+            is_object: false,
+            type_name: "its earlier argument",
+        }
     }
 
     /// What the kernel receives, if it has a parameter for this argument.
@@ -103,6 +112,12 @@ impl<'a> Passed<'a> {
     #[inline]
     pub(crate) fn described_by(self, bytes: &'a [u8], type_name: &'static str) -> Self {
         Self { value: ArgumentValue::Bytes(bytes), type_name, ..self }
+    }
+
+    /// Like [`Passed::described_by`], for the handle of a texture or a surface.
+    #[inline]
+    pub(crate) fn through_object(self, handle: &'a u64, type_name: &'static str) -> Self {
+        Self { is_object: true, ..self.described_by(bytemuck::bytes_of(handle), type_name) }
     }
 
     /// Its use of memory, for an operation that is ordered as a launch is.
@@ -165,7 +180,7 @@ impl<T: Pod> PassToKernel for T {
     #[inline]
     fn passed(&self) -> Passed<'_> {
         let value = ArgumentValue::Bytes(bytemuck::bytes_of(self));
-        Passed { value, memory: None, operand: None, type_name: type_name::<T>() }
+        Passed { value, memory: None, operand: None, is_object: false, type_name: type_name::<T>() }
     }
 }
 

@@ -171,6 +171,11 @@ impl Stream {
         let Some((blocks, threads)) = kernel.extents(grid)? else { return self.begin().map(drop) };
         let config = grid.config(blocks, threads);
         kernel.check(&config, grid.shared_memory, Some(self))?;
+        for argument in passed {
+            if let (true, Some((texels, _))) = (argument.is_object, argument.operand) {
+                texels.check_binding(self)?;
+            }
+        }
         let route = self.route(Engine::Compute, passed.iter().filter_map(|it| it.operand))?;
         if let Route::Blocked(operand) = route {
             return Err(self.missing_grant(operand));

@@ -1,25 +1,26 @@
 //! An array, its levels, and its sleep.
 #![allow(unsafe_code)]
 
-use std::any::Any;
 use std::fmt;
+use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::sync::Arc;
 
 use cuda_driver::Sampler;
 
 use super::{ArrayView, ArrayViewMut, Objects, Texel, Texture};
+use crate::alloc::Budget;
 use crate::backing::Staging;
 use crate::base::{Error, ErrorKind, Result};
 use crate::context::Entered;
-use crate::memory::{Blocked, Buffer, Readiness, Release, Resource, note_discard};
+use crate::memory::{
+    Allocation, Buffer, MemoryResource, Readiness, Release, Resource, note_discard,
+};
 use crate::runtime::Stream;
 use crate::sleep::{
-    ARRAY, ArrayMemory, Backup, HostBackup, Keep, Level, Sleep, SleepContents, SleepState,
-    SleepingMemory,
+    ARRAY, ARRAY_ASLEEP, ArrayMemory, Backup, Handles, HostBackup, Keep, Level, Sleep,
+    SleepContents, SleepState, SleepingMemory,
 };
-
-const ASLEEP: Blocked = Blocked(ErrorKind::Asleep, "the array is asleep; wake it first");
 
 /// An image of one to three dimensions, perhaps with layers and mipmaps, in the layout that the
 /// texture units read best. Kernels reach it through a [`Texture`] or a [`Surface`](crate::Surface).
@@ -38,6 +39,7 @@ const ASLEEP: Blocked = Blocked(ErrorKind::Asleep, "the array is asleep; wake it
 pub struct Array<T> {
     /// It comes before `texels`, so that their owner has the last share.
     parts: Arc<Parts>,
+    handles: Handles,
     sleep: SleepState,
     /// Every level in turn. It has no address, and only orders the uses.
     texels: Buffer<T>,
@@ -45,30 +47,51 @@ pub struct Array<T> {
 
 static_assertions::assert_impl_all!(Array<f32>: Send, Sync);
 
-/// A budget's reservation, whatever its resource.
-pub(super) type BudgetShare = Box<dyn Any + Send + Sync>;
-
 struct Parts {
     objects: Objects,
     memory: ArrayMemory,
-    _budget: Option<BudgetShare>,
+}
+
+/// Gives one array its memory. As a resource, it lets a budget treat that like a buffer's.
+struct Maker(Arc<Parts>);
+
+impl MemoryResource for Maker {
+    fn allocate(&self, stream: &Stream, _: NonZeroUsize) -> Result<Allocation> {
+        let memory = &self.0.memory;
+        memory.remap(&stream.gpu().enter()?, stream.device().staging())?;
+        let bytes = memory.packed_bytes();
+        // SAFETY: this module keeps the views to itself, and the array's maker gives the stream.
+        let texels = unsafe {
+            Buffer::<u8>::standing_for(
+                stream,
+                bytes,
+                Readiness::Idle,
+                Release::InDrop,
+                self.0.clone(),
+            )?
+        };
+        Ok(texels.into_allocation())
+    }
 }
 
 impl<T: Texel> Array<T> {
-    /// The memory is mapped and idle, and `stream` is not capturing.
+    /// `stream` is not capturing.
     pub(super) fn new(
         stream: &Stream,
         memory: ArrayMemory,
-        budget: Option<BudgetShare>,
+        budget: Option<&Budget<()>>,
     ) -> Result<Self> {
-        let bytes: usize = memory.levels.iter().map(Level::bytes).sum();
-        let parts = Arc::new(Parts { objects: Objects::default(), memory, _budget: budget });
-        let len = bytes / size_of::<T>();
-        // SAFETY: this module keeps the views to itself.
-        let texels = unsafe {
-            Buffer::standing_for(stream, len, Readiness::Idle, Release::InDrop, parts.clone())?
+        let size = NonZeroUsize::new(memory.bytes).expect("an array is not empty");
+        let parts = Arc::new(Parts { objects: Objects::default(), memory });
+        let maker = Maker(parts.clone());
+        let allocation = match budget {
+            Some(budget) => budget.over(maker).allocate(stream, size)?,
+            None => maker.allocate(stream, size)?,
         };
-        let array = Self { parts, sleep: SleepState::new(stream.gpu()), texels };
+        let bytes = allocation.size();
+        let texels = Buffer::from_allocation(allocation, bytes / size_of::<T>())?;
+        let handles = parts.memory.handles();
+        let array = Self { parts, handles, sleep: SleepState::new(stream.gpu()), texels };
         array.resource().set_own_gate(array.sleep.gate().clone());
         array.resource().set_element_bytes(bytes);
         Ok(array)
@@ -76,11 +99,11 @@ impl<T: Texel> Array<T> {
 
     /// The number of mipmap levels.
     pub fn level_count(&self) -> usize {
-        self.parts.memory.levels.len()
+        self.handles.levels.len()
     }
 
     /// The device memory that it takes when awake, which is what a budget is charged. Unless it is
-    /// sleepable, the driver does not say, and this is an estimate.
+    /// remappable, the driver does not say, and this is an estimate.
     pub fn memory_size(&self) -> usize {
         self.parts.memory.bytes
     }
@@ -101,7 +124,7 @@ impl<T: Texel> Array<T> {
     pub fn levels_mut(&mut self) -> Vec<ArrayViewMut<'_, T>> {
         let mut views = Vec::new();
         let mut rest = self.texels.view_mut();
-        for &level in &self.parts.memory.levels {
+        for &level in &self.handles.levels {
             let parts = rest.split_at(level.bytes() / size_of::<T>());
             let (texels, later) = parts.expect("the buffer is as long as the levels");
             rest = later;
@@ -118,21 +141,21 @@ impl<T: Texel> Array<T> {
     /// [`ErrorKind::InvalidArgument`] if the sampler cannot be honoured: mipmaps and wrapping need
     /// normalised coordinates, and only what is read as floats can be blended.
     pub fn texture(&self, sampler: Sampler) -> Result<Texture<'_>> {
-        let Parts { objects, memory, .. } = &*self.parts;
+        let source = self.handles.source.ok_or(ARRAY_ASLEEP)?;
         // SAFETY: the texels stand for every level, and their owner has a share in the parts.
-        unsafe { objects.texture(self.texels.view(), memory.raw.as_source(), sampler) }
+        unsafe { self.parts.objects.texture(self.texels.view(), source, sampler) }
     }
 
     /// Frees it, and returns the error that dropping sends to the hook.
     pub fn close(self) -> Result<()> {
-        let Self { parts, sleep, texels } = self;
+        let Self { parts, sleep, texels, .. } = self;
         drop((parts, sleep));
         texels.close()
     }
 
     /// A level, and its place among the texels.
     fn find(&self, index: usize) -> Result<(Level, Range<usize>)> {
-        let levels = &self.parts.memory.levels;
+        let levels = &self.handles.levels;
         let missing =
             || Error::invalid(format!("an array of {} levels has no level {index}", levels.len()));
         let level = *levels.get(index).ok_or_else(missing)?;
@@ -141,11 +164,24 @@ impl<T: Texel> Array<T> {
     }
 
     fn sleep_keeping(&mut self, keep: Keep<'_>) -> Result<()> {
-        if !self.parts.memory.can_sleep() {
-            let problem = "the array's memory is the driver's; build it with `sleepable`";
-            return Err(Error::of(ErrorKind::NotSupported, problem));
+        if !self.parts.memory.is_remappable && self.resource().use_by_graphs()?.is_some() {
+            let problem = "a graph holds the array, which would wake with other textures; drop the \
+                           graph first, or build the array `remappable`";
+            return Err(Error::of(ErrorKind::InUse, problem));
         }
-        self.sleep.sleep(self, keep)
+        self.changing_handles(|array| array.sleep.sleep(array, keep))
+    }
+
+    /// A change that fails may have made new handles too, and a panic must leave none that is stale.
+    fn changing_handles(&mut self, change: impl FnOnce(&Self) -> Result<()>) -> Result<()> {
+        self.resource().origin().driver().check_process()?;
+        self.handles.source = None;
+        for level in &mut self.handles.levels {
+            level.raw = None;
+        }
+        let outcome = change(self);
+        self.handles = self.parts.memory.handles();
+        outcome
     }
 
     fn resource(&self) -> &Resource {
@@ -169,8 +205,8 @@ impl<'a, T: Texel> From<&'a mut Array<T>> for ArrayViewMut<'a, T> {
     }
 }
 
-/// Its textures, its surfaces and the graphs that hold it work again after the wake. A sleep fails
-/// with [`ErrorKind::NotSupported`] unless it was built [`sleepable`](crate::ArrayBuilder::sleepable).
+/// While a graph holds the array, a sleep fails with [`ErrorKind::InUse`] unless it was built
+/// [`remappable`](crate::ArrayBuilder::remappable).
 impl<T: Texel> Sleep for Array<T> {
     fn sleep(&mut self, contents: SleepContents) -> Result<()> {
         self.sleep_keeping(contents.into())
@@ -181,7 +217,7 @@ impl<T: Texel> Sleep for Array<T> {
     }
 
     fn wake(&mut self) -> Result<()> {
-        self.sleep.wake(self)
+        self.changing_handles(|array| array.sleep.wake(array))
     }
 
     fn is_asleep(&self) -> bool {
@@ -196,10 +232,14 @@ impl<T: Texel> SleepingMemory for Array<T> {
     }
 
     fn set_asleep(&self, is_asleep: bool) {
-        self.resource().set_blocked(is_asleep.then_some(ASLEEP));
+        self.resource().set_blocked(is_asleep.then_some(ARRAY_ASLEEP));
     }
 
     fn wait_until_unused(&self, entered: &Entered) -> Result<()> {
+        if !self.parts.memory.is_remappable {
+            // The driver waits for the whole device to destroy it.
+            self.staging().gpu().shared().await_flag_holds(entered, "an array's sleep")?;
+        }
         self.resource().wait_until_unused(entered)
     }
 
@@ -208,11 +248,14 @@ impl<T: Texel> SleepingMemory for Array<T> {
     }
 
     fn unmap(&self, entered: &Entered, keep: Keep<'_>) -> Result<()> {
-        self.parts.memory.unmap(entered, self.staging())?;
+        // First, since an unmap that fails may have lost the texels.
         if keep.discards() {
             note_discard(self.staging().gpu(), self.sleep.gate());
         }
-        Ok(())
+        if !self.parts.memory.is_remappable {
+            drop(self.parts.objects.take());
+        }
+        self.parts.memory.unmap(entered, self.staging())
     }
 
     fn remap(&self, entered: &Entered, _: &Backup) -> Result<()> {

@@ -5,12 +5,10 @@ use std::marker::PhantomData;
 
 use cuda_driver::ArrayLayout;
 
-use super::array::BudgetShare;
 use super::{Array, Texel};
 use crate::alloc::Budget;
 use crate::base::{Error, ErrorKind, MIB, Result};
 use crate::context::Need;
-use crate::memory::MemoryResource;
 use crate::runtime::Stream;
 use crate::sleep::{ARRAY, ArrayMemory, tile_pool};
 
@@ -18,8 +16,6 @@ use crate::sleep::{ARRAY, ArrayMemory, tile_pool};
 const PAGE: usize = 2 * MIB;
 /// The bytes and rows of the smallest tile, to which the driver pads each level.
 const TILE: [usize; 2] = [64, 8];
-
-type Reserve<'a> = Box<dyn Fn(usize) -> Result<BudgetShare> + 'a>;
 
 /// The options of an [`Array`].
 #[must_use]
@@ -29,8 +25,8 @@ pub struct ArrayBuilder<'a, T> {
     layers: Option<usize>,
     levels: usize,
     is_writable: bool,
-    is_sleepable: bool,
-    reserve: Option<Reserve<'a>>,
+    is_remappable: bool,
+    budget: Option<Budget<()>>,
     texel: PhantomData<T>,
 }
 
@@ -44,14 +40,14 @@ impl<T: Texel> Array<T> {
             layers: None,
             levels: 1,
             is_writable: false,
-            is_sleepable: false,
-            reserve: None,
+            is_remappable: false,
+            budget: None,
             texel: PhantomData,
         }
     }
 }
 
-impl<'a, T: Texel> ArrayBuilder<'a, T> {
+impl<T: Texel> ArrayBuilder<'_, T> {
     /// Makes it a stack of images of one or two dimensions, which are never blended with each other.
     pub fn layers(self, layers: usize) -> Self {
         Self { layers: Some(layers), ..self }
@@ -67,16 +63,15 @@ impl<'a, T: Texel> ArrayBuilder<'a, T> {
         Self { is_writable: true, ..self }
     }
 
-    /// Lets it [`Sleep`](crate::Sleep). It then takes whole pages of 2 MiB, and the driver cannot
-    /// checkpoint the process while it exists.
-    pub fn sleepable(self) -> Self {
-        Self { is_sleepable: true, ..self }
+    /// Lets it [`Sleep`](crate::Sleep) while graphs hold it. It then takes whole pages of 2 MiB, and the
+    /// driver cannot checkpoint the process while it exists.
+    pub fn remappable(self) -> Self {
+        Self { is_remappable: true, ..self }
     }
 
-    /// Counts its [memory](Array::memory_size) against `budget` until it has been freed.
-    pub fn budget<R: MemoryResource + 'static>(self, budget: &'a Budget<R>) -> Self {
-        let reserve = |bytes| Ok(Box::new(budget.reserve(bytes)?) as BudgetShare);
-        Self { reserve: Some(Box::new(reserve)), ..self }
+    /// Counts its [memory](Array::memory_size) against `budget` until it has been freed, as a buffer's.
+    pub fn budget<R>(self, budget: &Budget<R>) -> Self {
+        Self { budget: Some(budget.over(())), ..self }
     }
 
     /// Makes the array, whose texels are unspecified.
@@ -87,34 +82,19 @@ impl<'a, T: Texel> ArrayBuilder<'a, T> {
     pub fn build(self) -> Result<Array<T>> {
         let layout = self.layout()?;
         let stream = self.stream.for_allocation()?;
-        let device = stream.device();
         let gpu = stream.gpu();
-        let entered = &gpu.enter()?;
-        let reserve = |bytes| self.reserve.as_ref().map(|reserve| reserve(bytes)).transpose();
-        let create = |bytes, create: fn(&_, _) -> cuda_driver::Result<_>| {
-            let need = Need { purpose: ARRAY, bytes };
-            gpu.with_recovery(need, |context| create(context, layout))
-                .map_err(|it| self.explain(it))
-        };
-        gpu.call(entered, |_| {
-            if !self.is_sleepable {
-                let estimate = padded_size(layout);
-                let share = reserve(estimate)?;
-                let raw = create(estimate, cuda_driver::Array::create)?;
-                return Array::new(
-                    stream,
-                    ArrayMemory::resident(gpu, raw, layout, estimate)?,
-                    share,
-                );
-            }
-            let raw = create(0, cuda_driver::Array::create_unmapped)?;
-            let page = tile_pool(gpu).granularity(gpu.driver())?;
-            let bytes = raw.memory_size()?.next_multiple_of(page);
-            let share = reserve(bytes)?;
-            let memory = ArrayMemory::unmapped(gpu, raw, layout, bytes)?;
-            memory.remap(entered, device.staging())?;
-            Array::new(stream, memory, share)
-        })
+        let built = gpu.enter_and_call(|_| {
+            let memory = if self.is_remappable {
+                let create = |it: &_| cuda_driver::Array::create_unmapped(it, layout);
+                let raw = gpu.with_recovery(Need::unknown(ARRAY), create)?;
+                let page = tile_pool(gpu).granularity(gpu.driver())?;
+                ArrayMemory::new(gpu, layout, raw.memory_size()?.next_multiple_of(page), Some(raw))
+            } else {
+                ArrayMemory::new(gpu, layout, padded_size(layout), None)
+            };
+            Array::new(stream, memory, self.budget.as_ref())
+        });
+        built.map_err(|error| self.explain(error))
     }
 
     fn layout(&self) -> Result<ArrayLayout> {

@@ -17,9 +17,11 @@ impl Stream {
     ) -> Result<()> {
         let source = source.into();
         let target = target.into();
+        target.texels.view().allocation().check_binding(self)?;
+        let level = target.level.whole()?;
         // SAFETY: the source is as long as the level, and both uses are declared.
         self.copy_texels(source, &target.texels, |stream| unsafe {
-            stream.copy_to_array(source.start(), target.level.whole())
+            stream.copy_to_array(source.start(), level)
         })
     }
 
@@ -31,9 +33,11 @@ impl Stream {
     ) -> Result<()> {
         let source = source.into();
         let target = target.into();
+        source.texels.allocation().check_binding(self)?;
+        let level = source.level.whole()?;
         // SAFETY: the target is as long as the level, and both uses are declared.
         self.copy_texels(source.texels, &target, |stream| unsafe {
-            stream.copy_from_array(source.level.whole(), target.start())
+            stream.copy_from_array(level, target.start())
         })
     }
 

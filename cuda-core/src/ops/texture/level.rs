@@ -38,7 +38,7 @@ impl<'a, T: Texel> ArrayView<'a, T> {
     /// # Errors
     /// As [`Array::texture`](crate::Array::texture).
     pub fn texture(self, sampler: Sampler) -> Result<Texture<'a>> {
-        let source = TextureSource::level(self.level.raw);
+        let source = TextureSource::level(self.level.handle()?);
         // SAFETY: the view's maker has vouched for its parts.
         unsafe { self.objects.texture(self.texels, source, sampler) }
     }
@@ -71,7 +71,7 @@ impl<'a, T: Texel> ArrayViewMut<'a, T> {
             return Err(Error::invalid("a surface needs an array that was built with `writable`"));
         }
         // SAFETY: the view's maker has vouched for its parts.
-        unsafe { self.objects.surface(self.texels, self.level.raw) }
+        unsafe { self.objects.surface(self.texels, self.level.handle()?) }
     }
 }
 

@@ -2,15 +2,18 @@
 #![allow(unsafe_code)]
 
 use std::fmt;
-use std::ops::RangeBounds;
+use std::ops::{Range, RangeBounds};
 use std::sync::Arc;
 
-use cuda_driver::{DeviceAttribute, Sampler, TextureSource};
+use cuda_driver::{DeviceAttribute, ErrorCode, Sampler, TextureSource};
 
 use super::{Objects, Texel, Texture};
-use crate::base::{Error, MemoryKind, Rejected, Result};
+use crate::base::{Error, ErrorKind, MemoryKind, Rejected, Result};
 use crate::memory::{Buffer, MemoryResource, View, ViewMut, element_methods};
 use crate::runtime::Stream;
+
+/// Each shape has its own, so a buffer for images of many sizes would collect them without end.
+const MOST_TEXTURES: usize = 256;
 
 /// A buffer that kernels can also read through textures. Its views work in any copy or launch, and it
 /// stays under its resource's cap, and sleeps with it.
@@ -35,15 +38,64 @@ pub struct TextureBuffer<T> {
 
 static_assertions::assert_impl_all!(TextureBuffer<f32>: Send, Sync);
 
+/// What a device's textures need, in bytes.
+#[derive(Clone, Copy)]
+struct Alignment {
+    start: usize,
+    pitch: usize,
+}
+
+impl Alignment {
+    fn of(stream: &Stream) -> Result<Self> {
+        let device = stream.device();
+        Ok(Self {
+            start: device.attribute(DeviceAttribute::TextureAlignment)? as usize,
+            pitch: device.attribute(DeviceAttribute::TexturePitchAlignment)? as usize,
+        })
+    }
+}
+
+fn is_on_device<T: Texel>(buffer: &Buffer<T>, stream: &Stream) -> bool {
+    buffer.kind() == MemoryKind::Device
+        && buffer.allocation().is_local_to(stream)
+        && buffer.home().device() == stream.device()
+}
+
 impl<T: Texel> TextureBuffer<T> {
-    /// Takes any buffer that is not empty, for textures on `stream`'s device.
+    /// `len` elements from `resource`, whose values are unspecified. It takes 512 bytes more, to align them.
+    ///
+    /// # Errors
+    /// The resource's; or `len` is zero, or the memory is not that of `stream`'s device.
+    #[track_caller]
+    pub fn alloc(
+        stream: &Stream,
+        resource: &(impl MemoryResource + ?Sized),
+        len: usize,
+    ) -> Result<Self> {
+        if len == 0 {
+            return Err(Error::invalid("a texture needs a buffer that is not empty"));
+        }
+        let alignment = Alignment::of(stream)?;
+        let padded = len.saturating_add(alignment.start / size_of::<T>());
+        let roomy = MemoryResource::alloc::<T>(&resource, stream, padded)?;
+        if !is_on_device(&roomy, stream) {
+            return Err(Error::invalid("a texture needs a resource of its own device's memory"));
+        }
+        roomy.prepare_binding()?;
+        let address = roomy.view().start().as_raw() as usize;
+        let start = (address.next_multiple_of(alignment.start) - address) / size_of::<T>();
+        Ok(Self::bind(roomy, start..start + len, alignment))
+    }
+
+    /// Takes a buffer that is not empty, for textures on `stream`'s device.
     ///
     /// A texture needs that device's own memory, at a multiple of 512 bytes. A buffer that lies
     /// elsewhere is moved, on `stream`, into memory from `resource`: name the one that it came from.
+    /// That takes room for both, which [`TextureBuffer::alloc`] does not.
     ///
     /// # Errors
-    /// [`ErrorKind::InUse`](crate::ErrorKind::InUse) while a graph holds the buffer, or the error of
-    /// the move. The buffer comes back with the error.
+    /// [`ErrorKind::InUse`] while a graph holds the buffer, or if it would have to move and is shared,
+    /// as an import or a module's global is; or the error of the move. The buffer comes back with the error.
     #[track_caller]
     pub fn new(
         stream: &Stream,
@@ -51,55 +103,50 @@ impl<T: Texel> TextureBuffer<T> {
         buffer: Buffer<T>,
     ) -> Result<Self, Rejected<Box<Buffer<T>>>> {
         let len = buffer.len();
-        let attribute = |it| Ok(stream.device().attribute(it)? as usize);
-        let placed = attribute(DeviceAttribute::TexturePitchAlignment).and_then(|pitch| {
-            let alignment = attribute(DeviceAttribute::TextureAlignment)?;
-            Ok((pitch, Self::move_if_needed(stream, resource, &buffer, alignment)?))
-        });
-        let (pitch_alignment, moved) = match placed {
-            Ok(placed) => placed,
-            Err(error) => return Err(Rejected { error, value: Box::new(buffer) }),
+        let outcome = match Self::alignment_if_in_place(stream, &buffer) {
+            Ok(Some(alignment)) => return Ok(Self::bind(buffer, 0..len, alignment)),
+            Ok(None) => Self::alloc(stream, resource, len)
+                .and_then(|mut moved| stream.copy(&buffer, moved.view_mut()).map(|()| moved)),
+            Err(error) => Err(error),
         };
-        let (buffer, start) = moved.unwrap_or((buffer, 0));
-        let objects = Arc::new(Objects::default());
-        let buffer = buffer.bind(start..start + len, objects.clone());
-        Ok(Self { objects, buffer, pitch_alignment })
+        outcome.map_err(|error| Rejected { error, value: Box::new(buffer) })
     }
 
-    /// A new buffer, and where the copy starts in it.
-    #[track_caller]
-    fn move_if_needed(
-        stream: &Stream,
-        resource: &(impl MemoryResource + ?Sized),
-        buffer: &Buffer<T>,
-        alignment: usize,
-    ) -> Result<Option<(Buffer<T>, usize)>> {
-        let is_on_device = |buffer: &Buffer<T>| {
-            buffer.kind() == MemoryKind::Device
-                && buffer.allocation().is_local_to(stream)
-                && buffer.home().device() == stream.device()
-        };
+    /// Prepares the buffer, and gives `None` if it is to move.
+    fn alignment_if_in_place(stream: &Stream, buffer: &Buffer<T>) -> Result<Option<Alignment>> {
         buffer.prepare_binding()?;
         stream.queue().check_runs()?;
-        if buffer.is_empty() {
-            return Err(Error::invalid("a texture needs a buffer that is not empty"));
+        let alignment = Alignment::of(stream)?;
+        let is_aligned = buffer.view().start().is_aligned_to(alignment.start);
+        if is_aligned && is_on_device(buffer, stream) && !buffer.is_empty() {
+            return Ok(Some(alignment));
         }
-        if is_on_device(buffer) && buffer.view().start().is_aligned_to(alignment) {
-            return Ok(None);
+        if buffer.allocation().owner().is_some_and(|owner| owner.is_shared()) {
+            let problem = format!(
+                "a texture needs this device's memory at a multiple of {} bytes, and moving the \
+                 buffer would part it from its other users; align it, or copy it into a \
+                 TextureBuffer::alloc",
+                alignment.start
+            );
+            return Err(Error::of(ErrorKind::InUse, problem));
         }
-        let len = buffer.len();
-        let mut roomy = MemoryResource::alloc(&resource, stream, len + alignment / size_of::<T>())?;
-        if !is_on_device(&roomy) {
-            return Err(Error::invalid("a texture needs a resource of its own device's memory"));
-        }
-        let address = roomy.view().start().as_raw() as usize;
-        let start = (address.next_multiple_of(alignment) - address) / size_of::<T>();
-        stream.copy(buffer, roomy.slice_mut(start..start + len)?)?;
-        roomy.prepare_binding()?;
-        Ok(Some((roomy, start)))
+        Ok(None)
     }
 
-    element_methods!(.buffer);
+    /// `buffer` has been prepared, and `range` starts at a texture's alignment.
+    fn bind(buffer: Buffer<T>, range: Range<usize>, alignment: Alignment) -> Self {
+        let objects = Arc::new(Objects::default());
+        let buffer = buffer.bind(range, objects.clone());
+        Self { objects, buffer, pitch_alignment: alignment.pitch }
+    }
+
+    fn limit_textures(&mut self) {
+        if self.objects.texture_count(self.buffer.allocation().origin().gpu()) > MOST_TEXTURES {
+            self.buffer.retire_objects(|| self.objects.take());
+        }
+    }
+
+    element_methods!(.buffer, limit_textures);
 
     /// The argument for a kernel that fetches elements by index, with `tex1Dfetch`.
     ///
@@ -143,7 +190,14 @@ impl<T: Texel> TextureBuffer<T> {
 
     fn texture_over(&self, source: TextureSource, sampler: Sampler) -> Result<Texture<'_>> {
         // SAFETY: the source lies in the buffer, whose owner has a share in the objects.
-        unsafe { self.objects.texture(self.view(), source, sampler) }
+        let texture = unsafe { self.objects.texture(self.view(), source, sampler) };
+        // All else has been checked, so the driver's bare refusal is of the size.
+        texture.map_err(|error| match error.driver().and_then(cuda_driver::Error::code) {
+            Some(ErrorCode::INVALID_VALUE) => error.about(
+                "the texture is past the device's limits, which are its MaximumTexture attributes",
+            ),
+            _ => error,
+        })
     }
 }
 

@@ -64,6 +64,16 @@ fn find_or_create<K: Hash + Eq, O>(
 }
 
 impl Objects {
+    pub(super) fn texture_count(&self, gpu: &DeviceState) -> usize {
+        self.textures.lock_unless_forked(gpu.driver()).map_or(0, |textures| textures.len())
+    }
+
+    /// Forgets them all. The caller has borrowed their texels mutably, and no graph holds those.
+    pub(super) fn take(&self) -> impl Send + Sync + use<> {
+        let textures = std::mem::take(&mut *self.textures.lock());
+        (textures, std::mem::take(&mut *self.surfaces.lock()))
+    }
+
     /// # Safety
     /// `texels` stand for `source`, and their allocation keeps both it and `self`.
     pub(super) unsafe fn texture<'a, T: Texel>(
@@ -98,16 +108,14 @@ impl Objects {
 impl PassToKernel for Texture<'_> {
     #[inline]
     fn passed(&self) -> Passed<'_> {
-        let handle = bytemuck::bytes_of(&self.handle);
-        Passed::memory(self.texels, Use::Read).described_by(handle, "a texture")
+        Passed::memory(self.texels, Use::Read).through_object(&self.handle, "a texture")
     }
 }
 
 impl PassToKernel for Surface<'_> {
     #[inline]
     fn passed(&self) -> Passed<'_> {
-        let handle = bytemuck::bytes_of(&self.handle);
-        Passed::memory(self.texels, Use::Write).described_by(handle, "a surface")
+        Passed::memory(self.texels, Use::Write).through_object(&self.handle, "a surface")
     }
 }
 

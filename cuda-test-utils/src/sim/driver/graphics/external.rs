@@ -177,6 +177,7 @@ impl Call<'_> {
         stream: usize,
     ) -> Res {
         let lane = self.lane(stream)?;
+        require(self.schedule.lanes[lane].green.is_none(), INVALID_HANDLE)?;
         for (semaphore, value) in semaphores.to_vec(values.len())?.into_iter().zip(values) {
             let import = semaphore.addr();
             let inode = self.graphics.imported_semaphores.get(&import).copied();

@@ -2,7 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use cuda_core::{Arena, Device, KIB, MIB, MemoryResource, OutOfMemoryCause};
+use cuda_core::{
+    Arena, Device, KIB, MIB, MemoryResource, OutOfMemoryCause, Sampler, TextureBuffer, View,
+};
 
 use crate::Outcome;
 use crate::worker::{Patterned, Worker};
@@ -11,6 +13,22 @@ const CAP_FOR_EACH: usize = 48 * MIB;
 const SHARE: usize = CAP_FOR_EACH / 100 * 95;
 /// All the work that a request could be waiting for takes far less.
 const STALLED: Duration = Duration::from_secs(8);
+
+/// Some of a thread's share.
+pub(crate) enum Part {
+    Plain(Patterned),
+    /// With its seed. Its texture goes later than it does, which must not keep the memory.
+    Textured(TextureBuffer<u32>, u32),
+}
+
+impl Part {
+    fn pattern(&self) -> (View<'_, u32>, u32) {
+        match self {
+            Self::Plain(Patterned { words, seed }) => (words.view(), *seed),
+            Self::Textured(words, seed) => (words.view(), *seed),
+        }
+    }
+}
 
 pub(crate) fn arena(device: &Device, threads: usize) -> Outcome<Arena> {
     Ok(Arena::builder(device).cap(threads * CAP_FOR_EACH).label("full").build()?)
@@ -23,19 +41,29 @@ pub(crate) fn replace_some(worker: &mut Worker<'_>) -> Outcome {
         1..4 => worker.random.usize(4..256 * KIB),
         _ => worker.random.usize(MIB..4 * MIB),
     };
-    while bytes + worker.share.iter().map(|it| 4 * it.words.len()).sum::<usize>() > SHARE {
+    while bytes + worker.share.iter().map(|it| 4 * it.pattern().0.len()).sum::<usize>() > SHARE {
         let_one_go(worker)?;
     }
     let stream = worker.stream()?;
     let start = Instant::now();
-    let outcome = worker.common.full.alloc(&stream, bytes / 4);
+    let arena = &worker.common.full;
+    let outcome = match worker.random.u8(..4) {
+        0 => TextureBuffer::alloc(&stream, arena, bytes / 4).map(|words| Part::Textured(words, 0)),
+        _ => arena.alloc(&stream, bytes / 4).map(|words| Part::Plain(Patterned { words, seed: 0 })),
+    };
     if start.elapsed() > STALLED {
         return Err(format!("a request for {bytes} bytes took {:?}", start.elapsed()).into());
     }
     match outcome {
-        Ok(words) => {
-            let buffer = worker.patterned(words)?;
-            worker.share.push(buffer);
+        Ok(mut part) => {
+            match &mut part {
+                Part::Plain(Patterned { words, seed }) => *seed = worker.write(words.view_mut())?,
+                Part::Textured(words, seed) => {
+                    words.texture(Sampler::nearest())?;
+                    *seed = worker.write(words.view_mut())?;
+                }
+            }
+            worker.share.push(part);
             Ok(())
         }
         Err(error)
@@ -51,6 +79,7 @@ pub(crate) fn replace_some(worker: &mut Worker<'_>) -> Outcome {
 /// Drops a buffer with its check still queued.
 pub(crate) fn let_one_go(worker: &mut Worker<'_>) -> Outcome {
     let Some(index) = worker.random.choice(0..worker.share.len()) else { return Ok(()) };
-    let Patterned { words, seed } = worker.share.swap_remove(index);
-    worker.check(words.view(), seed)
+    let part = worker.share.swap_remove(index);
+    let (words, seed) = part.pattern();
+    worker.check(words, seed)
 }

@@ -22,11 +22,11 @@ pub(crate) enum Mix {
     All,
     /// Mostly short-lived pools, while one more thread keeps waiting for the others' streams.
     Pools,
-    /// The model server alone: graphs with every kind of node, partitions, sleep and tight caps.
+    /// The model server alone: every feature together, in one arena that is full and sleeps.
     Serving,
     /// Spillable buffers alone: through pinned memory and a file, with cancellations, at a full cap.
     Spilling,
-    /// One arena alone, whose cap the threads keep 95% full. It has 16 threads unless told otherwise.
+    /// An arena whose cap the threads keep 95% full, beside the server and spilling. It has 16 threads unless told otherwise.
     Full,
 }
 
@@ -52,10 +52,10 @@ pub(crate) const JOBS: [Job; 18] = [
     Job { name: "pool export", weights: [1, 5, 0, 0, 0], run: pool_export },
     Job { name: "sleeping arena", weights: [1, 1, 0, 0, 0], run: sleeping_arena },
     Job { name: "new stream", weights: [1, 0, 0, 0, 0], run: |worker| worker.replace_stream() },
-    Job { name: "serving", weights: [12, 0, 100, 0, 0], run: serving },
+    Job { name: "serving", weights: [12, 0, 100, 0, 2], run: serving },
     Job { name: "passing partition", weights: [1, 0, 1, 0, 0], run: passing_partition },
-    Job { name: "spilling", weights: [2, 0, 0, 1, 0], run: spill },
-    Job { name: "full arena", weights: [6, 0, 0, 0, 1], run: full::replace_some },
+    Job { name: "spilling", weights: [2, 0, 0, 1, 1], run: spill },
+    Job { name: "full arena", weights: [6, 0, 0, 0, 8], run: full::replace_some },
 ];
 
 impl Mix {

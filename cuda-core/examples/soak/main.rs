@@ -26,6 +26,7 @@ use clap::Parser;
 use cuda_test_utils::TestDriver;
 use figures::Figures;
 use jobs::{JOBS, Mix};
+use serving::OtherApi;
 use worker::{Common, Worker, lock};
 
 type Outcome<T = ()> = Result<T, Box<dyn Error + Send + Sync>>;
@@ -93,13 +94,18 @@ fn soak(options: &Options) -> Outcome {
     let _kept_open = driver.machine().is_none().then(|| driver.open(0)).transpose()?;
     thread::Builder::new().spawn(watch_for_deadlock)?;
 
+    let other_api = OtherApi::new(&driver, options.threads.get().into());
+    if other_api.is_none() {
+        println!("Vulkan did not open, so its memory and semaphores are left out");
+    }
+
     let total = Duration::from_secs(options.seconds.get().into());
     let rounds = total.as_secs().div_ceil(LONGEST_ROUND.as_secs()).max(2) as u32;
     let (Options { threads, seed, .. }, length) = (options, total / rounds);
     println!("{threads} threads, seed {seed}, a warm-up and {rounds} rounds of {length:.1?}");
     let mut random = fastrand::Rng::with_seed(*seed);
     let mut measured_round = |name: &str| -> Outcome<Figures> {
-        run_round(&driver, options, length, &mut random)?;
+        run_round(&driver, other_api.clone(), options, length, &mut random)?;
         let figures = Figures::now(&driver, &context)?;
         let tally = lock(&TALLY);
         let (jobs, faults) = (tally.runs.iter().sum::<u64>(), tally.faults.values().sum::<u64>());
@@ -131,6 +137,7 @@ fn soak(options: &Options) -> Outcome {
 
 fn run_round(
     driver: &TestDriver,
+    other_api: Option<OtherApi>,
     options: &Options,
     length: Duration,
     random: &mut fastrand::Rng,
@@ -138,7 +145,7 @@ fn run_round(
     let (threads, mix) = (usize::from(options.threads.get()), options.mix);
     let ends = Instant::now() + length;
     lock(&TALLY).round_ends = Some(ends);
-    let common = Common::new(driver, threads, options.scale.get().into())?;
+    let common = Common::new(driver, other_api, threads, options.scale.get().into())?;
     thread::scope(|scope| -> Outcome {
         let start = |index| {
             let (common, random) = (&common, random.fork());

@@ -11,7 +11,7 @@ use cuda_test_utils::TestDriver;
 use cuda_test_utils::kernels::Kernels;
 
 use crate::jobs::{Growing, JOBS};
-use crate::serving::{Engine, Tenant};
+use crate::serving::{Engine, OtherApi, Tenant};
 use crate::spilling::Spilling;
 use crate::{Outcome, full};
 
@@ -58,7 +58,7 @@ pub(crate) struct Worker<'c> {
     pub(crate) random: fastrand::Rng,
     pub(crate) held: Vec<Patterned>,
     /// Its part of [`Common::full`].
-    pub(crate) share: Vec<Patterned>,
+    pub(crate) share: Vec<full::Part>,
     pub(crate) growing: Option<Growing>,
     pub(crate) tenant: Option<Tenant<'c>>,
     /// The index in `JOBS` of the one in hand.
@@ -68,11 +68,16 @@ pub(crate) struct Worker<'c> {
 }
 
 impl Common {
-    pub(crate) fn new(driver: &TestDriver, threads: usize, scale: usize) -> Outcome<Self> {
+    pub(crate) fn new(
+        driver: &TestDriver,
+        other_api: Option<OtherApi>,
+        threads: usize,
+        scale: usize,
+    ) -> Outcome<Self> {
         let device = driver.open(0)?;
         let kernels = Kernels::load_on(driver, &device)?;
         Ok(Self {
-            engine: Engine::new(&device, &kernels, threads, scale)?,
+            engine: Engine::new(driver, &device, &kernels, other_api, threads, scale)?,
             spilling: Spilling::new(&device, threads, scale)?,
             kernels,
             scale,

@@ -13,7 +13,6 @@ use rstest::rstest;
 use crate::serving::{Engine, Tenant};
 use crate::support::Server;
 
-const THREADS: usize = 4;
 const STEPS: usize = 120;
 const SPARE_EVENTS_OF_A_STREAM: usize = 32;
 
@@ -30,32 +29,35 @@ fn held(machine: &Machine) -> (usize, Vec<LeakKind>) {
     (machine.usage().device_memory, objects)
 }
 
-fn run_round(engine: &Engine, seeds: &mut Rng) -> Result<()> {
+fn run_round(engine: &Engine, threads: usize, seeds: &mut Rng) -> Result<()> {
     let work = |random| {
         let mut tenant = Tenant::new(engine, random)?;
         (0..STEPS).try_for_each(|_| tenant.step())?;
         tenant.finish()
     };
     thread::scope(|scope| {
-        let threads = [(); THREADS].map(|()| seeds.fork()).map(|it| scope.spawn(move || work(it)));
+        let randoms = (0..threads).map(|_| seeds.fork());
+        let threads = Vec::from_iter(randoms.map(|it| scope.spawn(move || work(it))));
         threads.into_iter().try_for_each(|it| it.join().unwrap_or_else(|it| resume_unwind(it)))
     })?;
     engine.check_empty()
 }
 
 #[rstest]
-#[case::usual(1, 1)]
-#[case::usual(2, 1)]
-#[case::usual(3, 1)]
-#[case::ten_times_the_streams_graphs_and_buffers(4, 10)]
+#[case::usual(1, 4, 1)]
+#[case::usual(2, 4, 1)]
+#[case::sixteen_threads(3, 16, 1)]
+#[case::ten_times_the_streams_graphs_and_buffers(4, 4, 10)]
 fn all_features_together_keep_the_data_right_and_give_everything_back(
     #[case] seed: u64,
+    #[case] threads: usize,
     #[case] scale: usize,
 ) -> Result<()> {
     let (server, mut seeds) = (Server::start()?, Rng::with_seed(seed));
-    let engine = Engine::new(&server.device, &server.kernels, THREADS, scale)?;
+    let Server { rig, device, kernels, .. } = &server;
+    let engine = Engine::new(rig, device, kernels, server.other_api(threads), threads, scale)?;
     let mut held_after_a_round = || {
-        run_round(&engine, &mut seeds)?;
+        run_round(&engine, threads, &mut seeds)?;
         server.device.trim()?;
         Result::<_>::Ok(server.rig.machine().map(held))
     };

@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{array, io, process, thread};
 
 use cuda_core::{Arena, Buffer, Device, Driver, ErrorKind, MemoryResource, Result, Stream};
@@ -12,6 +12,8 @@ use cuda_test_utils::kernels::Kernels;
 use cuda_test_utils::sim::Machine;
 
 use crate::overlap::Breakpoint;
+use crate::serving::OtherApi;
+pub(crate) use crate::serving::when_awake;
 
 pub(crate) const LEN: usize = 1024;
 const DEADLOCK: Duration = Duration::from_secs(60);
@@ -59,6 +61,18 @@ impl Server {
         Arena::builder(&self.device).build()
     }
 
+    /// `None`, and a note of the skip, on a GPU without Vulkan's loader.
+    pub(crate) fn other_api(&self, threads: usize) -> Option<OtherApi> {
+        let other_api = OtherApi::new(&self.rig, threads);
+        match (&other_api, self.rig.machine()) {
+            (None, _) => cuda_test_utils::skip("the steps that need Vulkan"),
+            // Vulkan keeps descriptors of the same device file.
+            (Some(_), None) => self.rig.allow_leaks(),
+            (Some(_), Some(_)) => {}
+        }
+        other_api
+    }
+
     pub(crate) fn count_of(&self, call: &str) -> usize {
         self.rig.calls().count_of(call)
     }
@@ -97,23 +111,6 @@ pub(crate) fn filled(
 ) -> Result<Buffer<u32>> {
     let mut buffer = resource.alloc(stream, len)?;
     stream.fill(&mut buffer, value).map(|()| buffer)
-}
-
-/// Repeats `operation` while it finds the arena asleep. The model counts it once, so a refusal that
-/// changed something shows as wrong data.
-pub(crate) fn when_awake<T>(mut operation: impl FnMut() -> Result<T>) -> Result<T> {
-    let since = Instant::now();
-    loop {
-        match operation() {
-            Err(error)
-                if error.kind() == ErrorKind::Asleep
-                    && since.elapsed() < Duration::from_secs(30) =>
-            {
-                thread::yield_now();
-            }
-            outcome => return outcome,
-        }
-    }
 }
 
 pub(crate) fn unless_asleep<T>(outcome: Result<T>) -> Result<Option<T>> {

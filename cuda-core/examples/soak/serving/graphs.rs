@@ -6,7 +6,7 @@ use std::rc::Rc;
 use cuda_core::{Buffer, Graph, GraphBuilder, Grid, LaunchNode, MemoryResource, Result, Stream};
 
 use super::tenant::{Slot, Tenant};
-use super::{Engine, LEN, step, when_awake};
+use super::{Engine, LEN, Through, step, when_awake};
 
 const ARMS: u32 = 3;
 const MOST_TURNS: u32 = 3;
@@ -14,6 +14,9 @@ const MOST_TURNS: u32 = 3;
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
     FromWeights,
+    FromImage,
+    ToImage,
+    InOtherApisMemory,
     Changeable,
     Embedding,
     OnHost,
@@ -24,8 +27,11 @@ enum Kind {
 }
 
 /// Each kind, and the version of CUDA 12 that it needs.
-const KINDS: [(Kind, u8); 8] = [
+const KINDS: [(Kind, u8); 11] = [
     (Kind::FromWeights, 0),
+    (Kind::FromImage, 0),
+    (Kind::ToImage, 0),
+    (Kind::InOtherApisMemory, 0),
     (Kind::Changeable, 0),
     (Kind::Embedding, 0),
     (Kind::OnHost, 0),
@@ -38,9 +44,10 @@ const KINDS: [(Kind, u8); 8] = [
 pub(super) struct Replayable {
     pub(super) graph: Graph,
     kind: Kind,
-    /// The seed of the buffer that it writes.
+    /// The seeds of what it reads and of what it writes, which may be the same.
+    source: Rc<Cell<u32>>,
     target: Rc<Cell<u32>>,
-    /// How far it raises that, or for [`Kind::FromWeights`] what it sets it to.
+    /// How far it raises that on the way.
     amount: u32,
     /// What its conditional nodes read.
     word: Buffer<u32>,
@@ -49,6 +56,10 @@ pub(super) struct Replayable {
 
 pub(super) fn raise_on_host(seeds: u32) -> impl FnMut(&mut [u32]) {
     move |words| words.iter_mut().for_each(|word| *word = word.wrapping_add(step(seeds)))
+}
+
+fn with_nodes(graphs: &mut [Replayable], kind: Kind) -> Vec<(LaunchNode, &mut Replayable)> {
+    graphs.iter_mut().filter(|it| it.kind == kind).filter_map(|it| Some((it.node?, it))).collect()
 }
 
 impl Engine {
@@ -82,10 +93,19 @@ impl Tenant<'_> {
             Some(pool) => unpooled.clone().pool(pool),
             None => unpooled.clone(),
         };
-        let (mut amount, mut word) = (self.random.u32(1..1000), stream.zeros(1)?);
+        let (amount, mut word) = (self.random.u32(1..1000), stream.zeros(1)?);
         let (mut node, mut child) = (None, None);
-        let Some((weights, their_seed)) = engine.weights.lock().unwrap().clone() else {
-            return Ok(());
+        let (weights, their_seed) = engine.any_weights(&mut self.random);
+        let way = Through::any(&mut self.random);
+        let mut picture = self.random.choice(&mut self.pictures);
+        let mut shared = self.turns.as_mut().map(|turns| &mut turns.ours);
+        let (source, target) = match (kind, &picture) {
+            (Kind::FromWeights, _) => (Rc::new(their_seed.into()), seed.clone()),
+            (Kind::FromImage, Some(picture)) => (picture.seed.clone(), seed.clone()),
+            (Kind::ToImage, Some(picture)) => (seed.clone(), picture.seed.clone()),
+            (Kind::FromImage | Kind::ToImage, None) => return Ok(()),
+            (Kind::InOtherApisMemory, _) if shared.is_none() => return Ok(()),
+            _ => (seed.clone(), seed.clone()),
         };
         if kind == Kind::Embedding {
             let capture = || unpooled.clone().capture(|it| engine.raise(it, words, amount));
@@ -95,6 +115,29 @@ impl Tenant<'_> {
             Kind::FromWeights => {
                 it.fork()?.copy(&weights, &mut *words)?;
                 engine.raise(it, words, amount)
+            }
+            Kind::FromImage => {
+                let mut scratch = it.alloc(LEN)?;
+                let image = &picture.as_ref().expect("it was found above").image;
+                node = Some(image.load_node(it, &mut scratch)?);
+                it.copy(&scratch, &mut *words)?;
+                engine.raise(it, words, amount)
+            }
+            Kind::ToImage => {
+                let mut scratch = it.alloc(LEN)?;
+                it.copy(&*words, &mut scratch)?;
+                engine.raise(it, &mut scratch, amount)?;
+                picture.as_mut().expect("it was found above").image.store(
+                    &it.fork()?,
+                    &scratch,
+                    way,
+                )
+            }
+            Kind::InOtherApisMemory => {
+                let shared = shared.as_deref_mut().expect("it was found above");
+                it.copy(&*words, &mut *shared)?;
+                engine.raise(it, shared, amount)?;
+                it.copy(&*shared, &mut *words)
             }
             Kind::Changeable => {
                 let (kernel, grid) = (&engine.kernels.add_constant, Grid::for_len(LEN));
@@ -131,13 +174,10 @@ impl Tenant<'_> {
             seed.update(|seed| seed.wrapping_add(amount));
             self.discard(child)?;
         }
-        if kind == Kind::FromWeights {
-            amount = amount.wrapping_add(their_seed);
-        }
-        let target = seed.clone();
         self.graphs.extend(graph.map(|graph| Replayable {
             graph,
             kind,
+            source,
             target,
             amount,
             word,
@@ -152,7 +192,12 @@ impl Tenant<'_> {
         setter.fill(&mut it.word, value)?;
         when_awake(|| it.graph.replay(&stream))?;
         let times = match it.kind {
-            Kind::FromWeights | Kind::Changeable | Kind::OnHost => 1,
+            Kind::FromWeights
+            | Kind::FromImage
+            | Kind::ToImage
+            | Kind::InOtherApisMemory
+            | Kind::Changeable
+            | Kind::OnHost => 1,
             Kind::Embedding => 2,
             Kind::When => u32::from(value != 0),
             // The turn that counts down to zero passes over the inner body.
@@ -161,8 +206,7 @@ impl Tenant<'_> {
             Kind::Switch if value < ARMS => 1 + value,
             Kind::Switch => 0,
         };
-        let before = if it.kind == Kind::FromWeights { 0 } else { it.target.get() };
-        it.target.set(before.wrapping_add(it.amount * times));
+        it.target.set(it.source.get().wrapping_add(it.amount * times));
         Ok(())
     }
 
@@ -170,8 +214,8 @@ impl Tenant<'_> {
     pub(super) fn change_launch(&mut self) -> Result<()> {
         self.with_slot(|tenant, slot| {
             let (amount, is_enabled) = (tenant.random.u32(1..1000), tenant.random.u8(..4) > 0);
-            let changeable = tenant.graphs.iter_mut().filter_map(|it| Some((it.node?, it)));
-            let Some((node, it)) = tenant.random.choice(Vec::from_iter(changeable)) else {
+            let changeable = with_nodes(&mut tenant.graphs, Kind::Changeable);
+            let Some((node, it)) = tenant.random.choice(changeable) else {
                 return Ok(());
             };
             let (kernel, grid) = (&tenant.engine.kernels.add_constant, Grid::for_len(LEN));
@@ -180,8 +224,19 @@ impl Tenant<'_> {
                 it.graph.set_launch(node, kernel, grid, (&mut slot.words, step(amount), LEN as u64))
             })?;
             it.graph.set_enabled(node, is_enabled)?;
-            (it.target, it.amount) = (slot.seed.clone(), amount * u32::from(is_enabled));
+            (it.source, it.target) = (slot.seed.clone(), slot.seed.clone());
+            it.amount = amount * u32::from(is_enabled);
             Ok(())
         })
+    }
+
+    /// Gives a launch any image's texture, with its replays still queued.
+    pub(super) fn change_texture(&mut self) -> Result<()> {
+        let graph = self.random.choice(with_nodes(&mut self.graphs, Kind::FromImage));
+        let Some(((node, it), picture)) = graph.zip(self.random.choice(&self.pictures)) else {
+            return Ok(());
+        };
+        it.source = picture.seed.clone();
+        when_awake(|| picture.image.become_source_of(&mut it.graph, node))
     }
 }

@@ -1,11 +1,16 @@
-//! A model server, whose threads share weights, graph pools, partitions and tight caps, and put
-//! them to sleep under each other. The suite `server` runs it too.
+//! A model server, whose threads share weights, graph pools, a spill store, partitions and tight caps,
+//! and put them to sleep under each other. The suite `server` runs it too.
 //!
 //! Every buffer holds a pattern, and every operation moves its seed by a known amount. The words are
 //! checked on the device, so the host runs ahead, which is when a missing wait shows.
 
+mod exporter;
+mod graphics;
 mod graphs;
+mod image;
+mod other_api;
 mod pages;
+mod stored;
 mod tenant;
 
 use std::sync::Mutex;
@@ -17,7 +22,11 @@ use cuda_core::{
     Arena, Device, Error, ErrorKind, Frozen, GraphPool, HostBackup, MIB, MemoryResource, PagePool,
     Partition, PinnedCache, Result, SleepContents, Version,
 };
+use cuda_test_utils::TestDriver;
 use cuda_test_utils::kernels::{Kernels, pattern};
+pub(crate) use image::{Image, Images, Through};
+pub(crate) use other_api::{OtherApi, Turns};
+use stored::Stored;
 pub(crate) use tenant::Tenant;
 
 /// The words in each buffer.
@@ -36,6 +45,9 @@ pub(crate) struct Engine {
     pages: PagePool,
     pinned: PinnedCache,
     backup: HostBackup,
+    stored: Stored,
+    images: Images,
+    other_api: Option<OtherApi>,
     /// Empty if the driver or the device has none.
     partitions: Vec<Partition>,
     /// With their seed. Any thread may replace them while others' graphs hold the old ones.
@@ -55,7 +67,7 @@ fn wrong(message: String) -> Error {
 
 /// Repeats `operation` while it finds its memory asleep. The model counts it once, so a refusal
 /// that changed something shows as wrong data.
-fn when_awake<T>(mut operation: impl FnMut() -> Result<T>) -> Result<T> {
+pub(crate) fn when_awake<T>(mut operation: impl FnMut() -> Result<T>) -> Result<T> {
     let since = Instant::now();
     loop {
         match operation() {
@@ -72,8 +84,10 @@ fn when_awake<T>(mut operation: impl FnMut() -> Result<T>) -> Result<T> {
 
 impl Engine {
     pub(crate) fn new(
+        driver: &TestDriver,
         device: &Device,
         kernels: &Kernels,
+        other_api: Option<OtherApi>,
         threads: usize,
         scale: usize,
     ) -> Result<Self> {
@@ -85,11 +99,17 @@ impl Engine {
             Err(error) if error.kind() == ErrorKind::InvalidArgument => Vec::new(),
             outcome => outcome?,
         };
+        let arena = Arena::builder(device).cap(cap).build()?;
+        let stored = Stored::new(device, &arena, cap)?;
         Ok(Self {
+            // Arrays cannot be spilled, so they must leave room for those who await it.
+            images: Images::new(driver, device, LEN, stored.budget.child(cap / 2))?,
+            stored,
+            other_api,
             device: device.clone(),
             kernels: kernels.clone(),
             scale,
-            arena: Arena::builder(device).cap(cap).build()?,
+            arena,
             graph_pools: [graph_pool()?, graph_pool()?],
             pages: PagePool::builder(device).cap(2 * cap).build()?,
             pinned: PinnedCache::new(device, cap),
@@ -110,6 +130,12 @@ impl Engine {
         self.device.driver().version() >= Version::new(major, minor)
     }
 
+    /// With their seed: the file's, or those in the arena.
+    fn any_weights(&self, random: &mut fastrand::Rng) -> (Frozen<u32>, u32) {
+        let in_arena = self.weights.lock().unwrap().clone().filter(|_| random.bool());
+        in_arena.unwrap_or_else(|| self.stored.weights())
+    }
+
     /// As [`when_awake`], where running into a cap is no fault.
     fn unless_full<T>(&self, operation: impl FnMut() -> Result<T>) -> Result<Option<T>> {
         match when_awake(operation) {
@@ -126,9 +152,10 @@ impl Engine {
         let (arena, pages, backup) = (&self.arena, &self.pages, &self.backup);
         let graph_pool = &self.graph_pools[random.usize(..2)];
         let slept = (|| {
-            match random.u8(..4) {
+            match random.u8(..5) {
                 0 => arena.sleep(SleepContents::Save)?,
                 1 => pages.sleep_to(backup)?,
+                2 => self.stored.wake_weights_from_their_file()?,
                 _ => arena.sleep_to(backup)?,
             }
             match graph_pool.sleep() {
@@ -145,9 +172,11 @@ impl Engine {
     /// With the tenants gone, trimming must leave nothing. The engine can then be used again.
     pub(crate) fn check_empty(&self) -> Result<()> {
         self.weights.lock().unwrap().take();
+        self.stored.drop_parts();
         // Once for the callbacks to run, and once for the frees of what they dropped.
         self.device.synchronize()?;
         self.device.synchronize()?;
+        self.stored.check_empty()?;
         let [first, second] = &self.graph_pools;
         for (name, usage) in [
             ("arena", self.arena.trim().and_then(|_| self.arena.usage())?),

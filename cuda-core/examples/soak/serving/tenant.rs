@@ -4,12 +4,14 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::time::Duration;
 
+use cuda_core::interop::external::ExternalMemory;
 use cuda_core::{Buffer, MIB, MemoryResource, Rejected, Result, Stream, View};
 use fastrand::Rng;
 
+use super::graphics::Picture;
 use super::graphs::Replayable;
 use super::pages::Paged;
-use super::{Engine, LEN, step, when_awake, wrong};
+use super::{Engine, LEN, Turns, step, when_awake, wrong};
 
 // Each of these is multiplied by the engine's scale.
 const STREAMS: usize = 2;
@@ -34,6 +36,8 @@ pub(crate) struct Tenant<'e> {
     pub(super) slots: Vec<Slot>,
     pub(super) graphs: Vec<Replayable>,
     pub(super) paged: Option<Paged>,
+    pub(super) pictures: Vec<Picture>,
+    pub(super) turns: Option<Turns>,
     /// Keeps the arena at its cap.
     ballast: Option<Buffer<u32>>,
     lanes: Vec<Lane>,
@@ -57,7 +61,7 @@ impl Lane {
 }
 
 /// As [`when_awake`], for an operation that hands its buffer back with an error.
-fn convert<T>(
+pub(super) fn convert<T>(
     buffer: Buffer<u32>,
     operation: impl Fn(Buffer<u32>) -> Result<T, Rejected<Box<Buffer<u32>>>>,
 ) -> Result<T> {
@@ -74,17 +78,19 @@ impl<'e> Tenant<'e> {
     /// It starts with all its streams, buffers and graphs, as far as the caps allow.
     pub(crate) fn new(engine: &'e Engine, mut random: Rng) -> Result<Self> {
         let lanes = (0..STREAMS * engine.scale).map(|_| Lane::new(engine, &mut random));
-        let (lanes, (slots, graphs, paged, ballast)) =
+        let (lanes, (slots, graphs, paged, pictures, turns, ballast)) =
             (lanes.collect::<Result<_>>()?, Default::default());
-        let mut tenant = Self { engine, random, slots, graphs, paged, ballast, lanes };
+        let mut tenant =
+            Self { engine, random, slots, graphs, paged, pictures, turns, ballast, lanes };
         (0..BUFFERS * engine.scale / 3).try_for_each(|_| tenant.split_a_slab())?;
         tenant.replace_weights()?;
+        tenant.with_slot(Self::replace_picture)?;
         (0..GRAPHS * engine.scale).try_for_each(|_| tenant.capture())?;
         Ok(tenant)
     }
 
     pub(crate) fn step(&mut self) -> Result<()> {
-        match self.random.u8(..100) {
+        match self.random.u8(..135) {
             0..36 => self.replay(),
             36..46 => self.capture(),
             46..52 => self.change_launch(),
@@ -97,6 +103,12 @@ impl<'e> Tenant<'e> {
             89..94 => self.replace_ballast(),
             94..97 => self.replace_stream(),
             97 => when_awake(|| self.engine.arena.trim()).map(drop),
+            98..102 => self.with_slot(Self::replace_picture),
+            102..111 => self.with_slot(Self::use_picture),
+            111..115 => self.change_texture(),
+            115..120 => self.with_slot(Self::through_other_api),
+            120..126 => self.add_spillable(),
+            126..132 => self.with_slot(Self::read_spillable),
             _ => self.engine.sleep_and_wake(&mut self.random),
         }?;
         while self.slots.len() > BUFFERS * self.engine.scale {
@@ -127,6 +139,11 @@ impl<'e> Tenant<'e> {
         Ok(stream)
     }
 
+    pub(super) fn streams<const N: usize>(&mut self) -> Result<[Stream; N]> {
+        let streams = (0..N).map(|_| self.stream()).collect::<Result<Vec<_>>>()?;
+        Ok(streams.try_into().expect("there are that many"))
+    }
+
     /// Drops `owned` here, or in a callback.
     pub(super) fn discard(&mut self, owned: impl Send + 'static) -> Result<()> {
         if self.random.bool() { self.stream()?.add_callback(move |_| drop(owned)) } else { Ok(()) }
@@ -148,13 +165,14 @@ impl<'e> Tenant<'e> {
         when_awake(|| self.engine.kernels.count_mismatches(stream, words, seed, &mut *wrong))
     }
 
-    fn check_slot(&mut self, slot: &Slot) -> Result<()> {
+    pub(super) fn check_slot(&mut self, slot: &Slot) -> Result<()> {
         self.check(slot.words.view(), slot.seed.get())
     }
 
     fn write(&mut self, slot: &mut Slot) -> Result<()> {
-        let (stream, weights) = (self.stream()?, self.engine.weights.lock().unwrap().clone());
-        if let Some((weights, seed)) = weights.filter(|_| self.random.bool()) {
+        let stream = self.stream()?;
+        if self.random.bool() {
+            let (weights, seed) = self.engine.any_weights(&mut self.random);
             slot.seed.set(seed);
             return when_awake(|| stream.copy(&weights, &mut slot.words));
         }
@@ -164,7 +182,7 @@ impl<'e> Tenant<'e> {
 
     /// Each stage is on any stream.
     fn through_host(&mut self, slot: &mut Slot) -> Result<()> {
-        let [down, host, up] = [self.stream()?, self.stream()?, self.stream()?];
+        let [down, host, up] = self.streams()?;
         let staged = self.engine.unless_full(|| self.engine.pinned.alloc(&down, LEN))?;
         let Some(mut staged) = staged else { return Ok(()) };
         when_awake(|| down.copy(&slot.words, &mut staged))?;
@@ -173,13 +191,14 @@ impl<'e> Tenant<'e> {
         when_awake(|| up.copy(&staged, &mut slot.words))
     }
 
-    /// A buffer from the arena, with a new pattern still to be written by any stream.
+    /// A buffer from the arena, or now and then one for another API, with a new pattern still to be written by any stream.
     fn patterned(&mut self, len: usize) -> Result<Option<(Buffer<u32>, u32)>> {
         let (home, writer, seed) = (self.stream()?, self.stream()?, self.random.u32(..));
-        let Some(mut words) = self.engine.unless_full(|| self.engine.arena.alloc(&home, len))?
-        else {
-            return Ok(None);
+        let words = match self.random.u8(..8) {
+            0 => Some(ExternalMemory::allocate(&home, len)?.0),
+            _ => self.engine.unless_full(|| self.engine.arena.alloc(&home, len))?,
         };
+        let Some(mut words) = words else { return Ok(None) };
         when_awake(|| self.engine.kernels.fill_pattern(&writer, &mut words, seed))?;
         Ok(Some((words, seed)))
     }

@@ -3,6 +3,7 @@
 //! A seed fixes each thread's steps, but not how the threads interleave.
 
 mod checkpoints;
+mod detours;
 mod shared;
 mod worker;
 
@@ -26,7 +27,7 @@ fn threads_streams_graphs_sleeps_callbacks_and_drops_keep_the_data_right(
     println!("seed {seed}");
     let server = Server::start()?;
     let ([stream], mut seeds) = (server.streams(), fastrand::Rng::with_seed(seed));
-    let shared = Shared::new(server.arena()?, &stream)?;
+    let shared = Shared::new(&server, &stream)?;
 
     let increments = thread::scope(|scope| {
         let workers = Vec::from_iter((0..THREADS).map(|index| {

@@ -3,11 +3,14 @@
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::sync::{Mutex, RwLock};
 
-use cuda_core::{Arena, Buffer, MIB, Result, SleepContents, Stream};
+use cuda_core::{
+    Arena, Budget, Buffer, GIB, HostBackup, KIB, MIB, Result, SleepContents, SpillStore, Stream,
+};
 
 use super::THREADS;
 use super::checkpoints::Checkpoints;
-use crate::support::{filled, sole_value};
+use crate::serving::{Images, OtherApi};
+use crate::support::{Server, filled, sole_value};
 
 pub(super) const LEN: usize = 256;
 pub(super) const WEIGHT: u32 = 0xC0FFEE;
@@ -61,17 +64,29 @@ pub(super) struct Shared {
     pub(super) boards: [Board; 3],
     /// Every thread's graphs add to it.
     pub(super) counter: Mutex<Buffer<u32>>,
+    /// Over the arena. It has room for a few of the threads' spillable buffers.
+    pub(super) spilling: Budget<Arena>,
+    pub(super) images: Images,
+    pub(super) backup: HostBackup,
+    pub(super) other_api: Option<OtherApi>,
     sleeping: Mutex<()>,
 }
 
 impl Shared {
-    pub(super) fn new(arena: Arena, stream: &Stream) -> Result<Self> {
+    pub(super) fn new(server: &Server, stream: &Stream) -> Result<Self> {
+        let (arena, device) = (server.arena()?, &server.device);
+        let store = SpillStore::builder(device).pinned(4 * KIB);
+        let store = store.directory(std::env::temp_dir(), MIB).build()?;
         let board = |len| Board::new(&arena, stream, len);
         Ok(Self {
             weights: filled(&arena, stream, LEN, WEIGHT)?,
             checkpoints: Checkpoints::new(stream.device())?,
             boards: [board(LEN)?, board(LEN)?, board(2 * MIB / 4 + LEN)?],
             counter: Mutex::new(filled(&arena, stream, LEN, 0)?),
+            spilling: store.budget(arena.clone(), 6 * LEN * size_of::<u32>()),
+            images: Images::new(&server.rig, device, LEN, Budget::new(arena.clone(), GIB))?,
+            backup: HostBackup::new(device, 4 * MIB),
+            other_api: server.other_api(THREADS as usize),
             sleeping: Mutex::default(),
             arena,
         })

@@ -2,9 +2,11 @@
 
 use std::ops::Range;
 
-use cuda_core::{Buffer, CopyNode, ErrorKind, Graph, MemoryResource, Result, Stream};
+use cuda_core::interop::external::ExternalMemory;
+use cuda_core::{Buffer, CopyNode, ErrorKind, Graph, LaunchNode, MemoryResource, Result, Stream};
 use fastrand::Rng;
 
+use super::detours::Detours;
 use super::shared::{Board, LEN, Shared, WEIGHT};
 use crate::operations::batch;
 use crate::support::{Server, when_awake};
@@ -14,14 +16,14 @@ const BUFFERS: usize = 5;
 const MOST_GRAPHS: usize = 6;
 
 /// A buffer of the thread's own.
-struct Private {
-    buffer: Buffer<u32>,
+pub(super) struct Private {
+    pub(super) buffer: Buffer<u32>,
     /// Its index in the model. A graph may use it after the buffer has been dropped.
-    id: usize,
+    pub(super) id: usize,
 }
 
 /// What a graph does.
-enum Effect<'a> {
+pub(super) enum Effect<'a> {
     /// Sets one private buffer to the sum of another and the weights.
     AddWeights {
         source: usize,
@@ -47,18 +49,29 @@ enum Effect<'a> {
     ReadCheckpoint {
         seen: Buffer<u32>,
     },
+    /// Copies an image to a private buffer, by a launch whose texture changes.
+    LoadImage {
+        node: LaunchNode,
+        source: usize,
+        target: usize,
+    },
+    StoreImage {
+        source: usize,
+        target: usize,
+    },
 }
 
 pub(super) struct Worker<'a> {
-    server: &'a Server,
-    shared: &'a Shared,
+    pub(super) server: &'a Server,
+    pub(super) shared: &'a Shared,
     index: u32,
-    random: Rng,
+    pub(super) random: Rng,
     streams: [Stream; STREAMS],
-    buffers: Vec<Private>,
-    graphs: Vec<(Graph, Effect<'a>)>,
-    /// The words of every private buffer that there has been.
-    model: Vec<Vec<u32>>,
+    pub(super) buffers: Vec<Private>,
+    pub(super) detours: Detours,
+    pub(super) graphs: Vec<(Graph, Effect<'a>)>,
+    /// The words of every private buffer and image that there has been.
+    pub(super) model: Vec<Vec<u32>>,
     increments: u32,
 }
 
@@ -76,6 +89,7 @@ impl<'a> Worker<'a> {
             random,
             streams: server.streams(),
             buffers: Vec::new(),
+            detours: Detours::default(),
             graphs: Vec::new(),
             model: Vec::new(),
             increments: 0,
@@ -93,7 +107,7 @@ impl<'a> Worker<'a> {
 
     fn step(&mut self) -> Result<()> {
         let index = self.random.usize(..BUFFERS);
-        match self.random.u32(..125) {
+        match self.random.u32(..170) {
             0..20 => self.write(index),
             20..32 => self.check(index),
             32..40 => {
@@ -123,11 +137,14 @@ impl<'a> Worker<'a> {
                 let (stream, checkpoints) = (self.stream(), &self.shared.checkpoints);
                 checkpoints.check(|| when_awake(|| stream.download(&checkpoints.tensor)))
             }
+            122..147 => self.use_image(index),
+            147..161 => self.use_spillable(index),
+            161..167 => self.through_other_api(index),
             _ => self.shared.checkpoints.sleep_and_wake(&mut self.random),
         }
     }
 
-    fn stream(&mut self) -> Stream {
+    pub(super) fn stream(&mut self) -> Stream {
         self.streams[self.random.usize(..STREAMS)].clone()
     }
 
@@ -146,14 +163,17 @@ impl<'a> Worker<'a> {
     }
 
     /// Drops `owned` here, or in a callback.
-    fn discard(&mut self, owned: impl Send + 'static) -> Result<()> {
+    pub(super) fn discard(&mut self, owned: impl Send + 'static) -> Result<()> {
         if self.random.bool() { self.stream().add_callback(move |_| drop(owned)) } else { Ok(()) }
     }
 
     fn allocate(&mut self) -> Result<()> {
         let (stream, words) =
             (self.stream(), Vec::from_iter((0..LEN).map(|_| self.random.u32(..))));
-        let mut buffer = when_awake(|| self.shared.arena.alloc(&stream, LEN))?;
+        let mut buffer = match self.random.u32(..6) {
+            0 => ExternalMemory::allocate(&stream, LEN)?.0,
+            _ => when_awake(|| self.shared.arena.alloc(&stream, LEN))?,
+        };
         when_awake(|| stream.upload_into(&words, &mut buffer))?;
         self.buffers.push(Private { buffer, id: self.model.len() });
         self.model.push(words);
@@ -212,7 +232,7 @@ impl<'a> Worker<'a> {
         Ok(())
     }
 
-    fn check(&mut self, index: usize) -> Result<()> {
+    pub(super) fn check(&mut self, index: usize) -> Result<()> {
         let (stream, Private { buffer, id }) = (self.stream(), &self.buffers[index]);
         assert_eq!(when_awake(|| stream.download(buffer))?, self.model[*id], "in buffer {id}");
         Ok(())
@@ -271,18 +291,23 @@ impl<'a> Worker<'a> {
         })
     }
 
-    fn capture(&mut self, index: usize) -> Result<()> {
-        if self.graphs.len() == MOST_GRAPHS {
-            let (oldest, _) = self.graphs.remove(0);
-            self.discard(oldest)?;
+    pub(super) fn keep_graph(&mut self, graph: Graph, effect: Effect<'a>) -> Result<()> {
+        self.graphs.push((graph, effect));
+        if self.graphs.len() <= MOST_GRAPHS {
+            return Ok(());
         }
+        let (oldest, _) = self.graphs.remove(0);
+        self.discard(oldest)
+    }
+
+    fn capture(&mut self, index: usize) -> Result<()> {
         let (stream, board, other) = (self.stream(), self.board(), self.other_than(index));
         let (Server { device, kernels, .. }, shared) = (self.server, self.shared);
         let capture = |record: &mut dyn FnMut(&Stream) -> Result<()>| {
             when_awake(|| Graph::capture(device, &mut *record))
         };
         let like_board = || stream.alloc::<u32>(board.buffer.read().unwrap().len());
-        let captured = match self.random.u32(..8) {
+        let (graph, effect) = match self.random.u32(..8) {
             0 => {
                 let [source, target] = self.buffers.get_disjoint_mut([other, index]).unwrap();
                 let graph = capture(&mut |inside| {
@@ -329,8 +354,7 @@ impl<'a> Worker<'a> {
                 )
             }
         };
-        self.graphs.push(captured);
-        Ok(())
+        self.keep_graph(graph, effect)
     }
 
     fn replay(&mut self) -> Result<()> {
@@ -353,6 +377,10 @@ impl<'a> Worker<'a> {
                 if *is_enabled {
                     self.model[*target] = self.model[*source].clone();
                 }
+                replay()
+            }
+            Effect::LoadImage { source, target, .. } | Effect::StoreImage { source, target } => {
+                self.model[*target] = self.model[*source].clone();
                 replay()
             }
             Effect::ReadCheckpoint { seen } => {

@@ -99,6 +99,11 @@ impl Store {
             victim.finish_saving(None);
             return Ok(());
         };
+        // A worker would find that out too late for the request to turn to other buffers.
+        if source.is_asleep() {
+            let problem = "a buffer that has to be spilled is asleep; wake its arena first";
+            return Err(Error::of(ErrorKind::Asleep, problem).into());
+        }
         let writes = source.last_writes();
         victim.dependencies.extend(writes.iter().flat_map(|write| write.dependencies()));
         let refusal = match self.take_pinned(victim.bytes, plan.pinned) {

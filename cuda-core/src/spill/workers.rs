@@ -13,7 +13,7 @@ use super::file::{Extent, Scratch, SpillFile};
 use super::moving::Moving;
 use super::table::Table;
 use crate::alloc::PinnedCache;
-use crate::base::{Result, slow_path};
+use crate::base::{ErrorKind, Result, slow_path};
 use crate::context::Teardown;
 use crate::memory::Buffer;
 use crate::runtime::{Device, Stream};
@@ -109,6 +109,8 @@ impl Worker {
                     moving.finish_saving(Some(Saved::Disk(Arc::new(record))));
                 }
             }
+            // The disk is not at fault. Whoever needs the room finds the buffer asleep when it tries again.
+            Err(error) if error.kind() == ErrorKind::Asleep => {}
             Err(error) => {
                 if let Ok(mut entries) = table.lock() {
                     entries.stats.failed_writes += 1;

@@ -6,7 +6,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, Stdio};
 
-use cuda_core::{ErrorKind, Result, SpillStore, Tier};
+use cuda_core::{ErrorKind, Result, SleepContents, SpillStore, Tier};
 use cuda_test_utils::{Latch, rig};
 
 use crate::faulty_file::open_file_in;
@@ -149,5 +149,18 @@ fn tasks_that_wait_for_the_disk_sleep_until_it_has_finished() -> Result<()> {
     while tasks[0].run().transpose()?.is_none() {
         std::thread::yield_now();
     }
+    Ok(())
+}
+
+#[test]
+fn a_buffer_that_is_asleep_is_no_failure_of_the_disk() -> Result<()> {
+    let engine = Engine::new(2, 0, 4)?;
+    let parts = engine.pieces(2)?;
+    engine.budget.inner().sleep(SleepContents::Save)?;
+    assert_eq!(engine.spill_all().unwrap_err().kind(), ErrorKind::Asleep);
+    assert_eq!(engine.store.stats().failed_writes, 0);
+    engine.budget.inner().wake()?;
+    engine.spill_all()?;
+    engine.assert_intact(&parts);
     Ok(())
 }

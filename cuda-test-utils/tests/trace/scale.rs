@@ -3,6 +3,9 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
+use cuda_test_utils::trace::ReadErrorKind;
+use rstest::rstest;
+
 use crate::read;
 
 thread_local! {
@@ -99,4 +102,46 @@ fn a_snapshot_takes_under_three_times_its_size_at_any_size() {
         assert_eq!(trace.holders_at_peak()[0].site.as_deref(), Some("run at job.py:7"));
         assert!(peak as usize <= 3 * file.len(), "{peak} bytes for a file of {}", file.len());
     }
+}
+
+fn text(text: &str) -> Vec<u8> {
+    [&b"X"[..], &(text.len() as u32).to_le_bytes(), text.as_bytes()].concat()
+}
+
+/// The strings are in the memo, in order.
+fn with_history(strings: &[&str], entries: &[u8]) -> Vec<u8> {
+    let memo = Vec::from_iter(strings.iter().flat_map(|it| [text(it), vec![0x94]].concat()));
+    let (segments, traces) = (text("segments"), text("device_traces"));
+    [&b"}(N("[..], &memo, b"t", &segments, b"]", &traces, b"]](", entries, b"eau"].concat()
+}
+
+fn one_entry_over_and_over() -> Vec<u8> {
+    let entry = b"}\x94(h\0h\x01h\x02K\0h\x03K\x01u";
+    let strings = ["action", "segment_alloc", "addr", "size"];
+    with_history(&strings, &[&entry[..], &b"h\x04".repeat(1 << 18)].concat())
+}
+
+fn long_names_on_many_lines() -> Vec<u8> {
+    let long = "x".repeat(512);
+    let strings = ["action", "oom", "size", "frames", "filename", "name", "line", &long];
+    let entry = |line: u16| {
+        let start = b"}(h\0h\x01h\x02K\x01h\x03}(h\x04h\x07h\x05h\x07h\x06M";
+        [&start[..], &line.to_le_bytes(), b"u\x85u"].concat()
+    };
+    with_history(&strings, &Vec::from_iter((1..1 << 14).flat_map(entry)))
+}
+
+#[rstest]
+#[case::empty_lists(vec![b']'; 1 << 19])]
+#[case::nested_tuples([&b"N"[..], &[0x85; 1 << 19]].concat())]
+#[case::shared_entries(one_entry_over_and_over())]
+#[case::long_names(long_names_on_many_lines())]
+fn a_pickle_that_would_take_far_more_is_refused(#[case] body: Vec<u8>) {
+    let file = [&b"\x80\x04"[..], &body, b"."].concat();
+    HELD.set((0, 0));
+    let error = read(&file).unwrap_err();
+    let (_, peak) = HELD.get();
+    assert_eq!(error.kind(), ReadErrorKind::TooLarge, "{error}");
+    // A vector may have as much again that it has not touched.
+    assert!(peak as usize <= 2 * (8 * file.len() + (1 << 20)), "{peak} for {}", file.len());
 }

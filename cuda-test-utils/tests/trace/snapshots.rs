@@ -160,7 +160,7 @@ fn doubling(times: u8) -> Vec<u8> {
 #[case::deep_tuples(pickle(&[b"N", &[0x85; 100_000]]), ReadErrorKind::Snapshot, "not a PyTorch")]
 #[case::open_marks(pickle(&[&[b'('; 100_000]]), ReadErrorKind::Snapshot, "a value is missing")]
 #[case::shared_over_and_over(doubling(30), ReadErrorKind::Snapshot, "not a PyTorch")]
-#[case::shared_history(shared_history(10_000), ReadErrorKind::TooLarge, "64 times")]
+#[case::shared_history(shared_history(10_000), ReadErrorKind::TooLarge, "8 times its size")]
 #[case::false_length(pickle(&[b"X\xff\xff\xff\xff"]), ReadErrorKind::Snapshot, "ends early")]
 fn any_other_pickle_is_refused(
     #[case] input: Vec<u8>,

@@ -119,12 +119,14 @@ pub(super) struct StackReader<'a> {
     ranks: Vec<Option<Rank>>,
     known: FxHashMap<[Option<Value>; 3], Option<SiteId>>,
     pub(super) sites: Sites,
+    /// The length of the names that have been added since this was last taken.
+    pub(super) new_text: usize,
 }
 
 impl<'a> StackReader<'a> {
     pub(super) fn new(values: &'a Values) -> Self {
         let ranks = vec![None; values.count()];
-        Self { values, ranks, known: FxHashMap::default(), sites: Sites::default() }
+        Self { values, ranks, known: FxHashMap::default(), sites: Sites::default(), new_text: 0 }
     }
 
     /// The site is the innermost of the frames that rank highest.
@@ -146,7 +148,11 @@ impl<'a> StackReader<'a> {
 
     fn site(&mut self, frame: Id) -> Option<SiteId> {
         let fields = [Key::Filename, Key::Line, Key::Name].map(|key| self.values.get(frame, key));
-        let add = || self.sites.add(Frame::read(self.values, frame).site()?);
+        let add = || {
+            let name = Frame::read(self.values, frame).site()?;
+            self.new_text += name.len();
+            self.sites.add(name)
+        };
         *self.known.entry(fields).or_insert_with(add)
     }
 }

@@ -1,5 +1,6 @@
 //! PyTorch's memory snapshot, as a trace.
 
+mod allowance;
 mod frames;
 mod gaps;
 mod pickle;

@@ -3,16 +3,22 @@
 //! The pickle crates build a tree of ten times the file's size, and recurse as deep as the data goes.
 
 use std::fmt::Display;
-use std::io::{self, BufReader, Read};
+use std::io::{self, BufReader, Read, Take};
 
+use super::allowance::Allowance;
 use super::values::{Id, Value, Values};
 use crate::trace::{ReadError, ReadErrorKind};
+
+/// How many opcodes pass between looks at the memory that has been taken.
+const CHECK_EVERY: usize = 1024;
 
 pub(super) struct Pickle {
     pub(super) values: Values,
     pub(super) root: Value,
     /// How many instructions it had, as a measure of its size.
     pub(super) opcodes: usize,
+    /// What the values have left.
+    pub(super) allowance: Allowance,
 }
 
 fn damaged(cause: impl Display) -> ReadError {
@@ -31,7 +37,8 @@ fn unreadable(error: io::Error) -> ReadError {
 }
 
 struct Unpickler<R> {
-    input: BufReader<R>,
+    /// Its limit counts the bytes.
+    input: BufReader<Take<R>>,
     values: Values,
     stack: Vec<Value>,
     marks: Vec<usize>,
@@ -43,7 +50,7 @@ struct Unpickler<R> {
 /// Accepts only one whole pickle.
 pub(super) fn read(input: impl Read) -> Result<Pickle, ReadError> {
     let mut unpickler = Unpickler {
-        input: BufReader::with_capacity(64 << 10, input),
+        input: BufReader::with_capacity(64 << 10, input.take(u64::MAX)),
         values: Values::new(),
         stack: Vec::new(),
         marks: Vec::new(),
@@ -57,15 +64,26 @@ pub(super) fn read(input: impl Read) -> Result<Pickle, ReadError> {
             [opcode] => unpickler.step(opcode)?,
         }
         opcodes += 1;
+        if opcodes % CHECK_EVERY == 0 {
+            unpickler.allowance()?;
+        }
     }
     if unpickler.input.read(&mut [0]).map_err(unreadable)? != 0 {
         return Err(damaged("something follows its end"));
     }
     let root = unpickler.stack.pop().ok_or_else(missing)?;
-    Ok(Pickle { values: unpickler.values, root, opcodes })
+    Ok(Pickle { allowance: unpickler.allowance()?, values: unpickler.values, root, opcodes })
 }
 
 impl<R: Read> Unpickler<R> {
+    /// What is left of it, for the input so far.
+    fn allowance(&self) -> Result<Allowance, ReadError> {
+        let mut allowance =
+            Allowance::for_input((u64::MAX - self.input.get_ref().limit()) as usize);
+        let own = size_of_val(&*self.stack) + size_of_val(&*self.marks) + size_of_val(&*self.memo);
+        allowance.spend(self.values.bytes() + own).map(|()| allowance)
+    }
+
     /// The names are those of Python's `pickletools`.
     fn step(&mut self, opcode: u8) -> Result<(), ReadError> {
         let value = match opcode {

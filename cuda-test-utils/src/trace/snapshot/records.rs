@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::ops::Range;
 
+use super::allowance::Allowance;
 use super::frames::{SiteId, Sites, Stack, StackReader};
 use super::pickle::Pickle;
 use super::values::{Id, Key, Value, Values};
@@ -12,8 +13,8 @@ use crate::trace::{ReadError, ReadErrorKind};
 /// List items for each opcode of the pickle, with shared lists counted at each use. PyTorch's have
 /// about one.
 const MAX_EXPANSION: usize = 64;
-/// How many items a record counts as, since it is stored and a frame is only looked at.
-const RECORD_COST: usize = 32;
+/// The memory that a record takes, here and in the trace. A frame is only looked at.
+const RECORD_BYTES: usize = 128;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Action {
@@ -84,25 +85,29 @@ struct RecordReader<'a> {
     values: &'a Values,
     stacks: StackReader<'a>,
     items_left: usize,
+    allowance: Allowance,
 }
 
-pub(super) fn read(Pickle { values, root, opcodes }: Pickle) -> Result<Records, ReadError> {
+pub(super) fn read(pickle: Pickle) -> Result<Records, ReadError> {
+    let Pickle { values, root, opcodes, allowance } = pickle;
     let items_left = opcodes.saturating_mul(MAX_EXPANSION);
     let mut reader =
-        RecordReader { values: &values, stacks: StackReader::new(&values), items_left };
+        RecordReader { values: &values, stacks: StackReader::new(&values), items_left, allowance };
     let mut devices = BTreeMap::<usize, DeviceRecords>::new();
 
     // `_snapshot()` gives a dict, and `memory_snapshot()` only its list of segments.
     let segments = values.list(values.get(root, Key::Segments).unwrap_or(root));
     let segments = segments.ok_or_else(|| not_a_snapshot("it has no list of `segments`"))?;
+    reader.allowance.spend(segments.len() * RECORD_BYTES)?;
     for &segment in segments {
         let device = reader.number(segment, Key::Device)?.unwrap_or(0);
         reader.segment(segment, devices.entry(device).or_default())?;
     }
 
     let mut has_metadata = false;
-    for (device, &history) in reader.list(root, Key::DeviceTraces, 1)?.iter().enumerate() {
-        let entries = reader.items(history.into(), Key::DeviceTraces, RECORD_COST)?;
+    for (device, &history) in reader.list(root, Key::DeviceTraces)?.iter().enumerate() {
+        let entries = reader.items(history.into(), Key::DeviceTraces)?;
+        reader.allowance.spend(entries.len() * RECORD_BYTES)?;
         if let Some(&first) = entries.first() {
             has_metadata |= values.get(first, Key::UserMetadata).is_some();
             devices.entry(device).or_default().history = reader.history(entries)?;
@@ -131,10 +136,10 @@ impl<'a> RecordReader<'a> {
         text.ok_or_else(|| not_a_snapshot(format_args!("a record has no `{}`", key.name())))
     }
 
-    fn items(&mut self, list: Value, key: Key, cost: usize) -> Result<&'a [Id], ReadError> {
+    fn items(&mut self, list: Value, key: Key) -> Result<&'a [Id], ReadError> {
         let wrong = || not_a_snapshot(format_args!("`{}` is not a list", key.name()));
         let items = self.values.list(list).ok_or_else(wrong)?;
-        self.items_left = self.items_left.checked_sub(items.len() * cost).ok_or_else(|| {
+        self.items_left = self.items_left.checked_sub(items.len()).ok_or_else(|| {
             let cause = format!("the pickle's shared lists expand it over {MAX_EXPANSION} times");
             ReadError::new(ReadErrorKind::TooLarge, cause)
         })?;
@@ -142,21 +147,19 @@ impl<'a> RecordReader<'a> {
     }
 
     /// Empty if it is absent or `None`.
-    fn list(
-        &mut self,
-        dict: impl Into<Value>,
-        key: Key,
-        cost: usize,
-    ) -> Result<&'a [Id], ReadError> {
+    fn list(&mut self, dict: impl Into<Value>, key: Key) -> Result<&'a [Id], ReadError> {
         match self.values.get(dict, key) {
             None | Some(Value::OTHER) => Ok(&[]),
-            Some(list) => self.items(list, key, cost),
+            Some(list) => self.items(list, key),
         }
     }
 
     fn stack(&mut self, dict: Id) -> Result<Stack, ReadError> {
-        let frames = self.list(dict, Key::Frames, 1)?;
-        Ok(self.stacks.read(frames))
+        let frames = self.list(dict, Key::Frames)?;
+        let stack = self.stacks.read(frames);
+        // The trace has a copy of each name.
+        self.allowance.spend(2 * std::mem::take(&mut self.stacks.new_text))?;
+        Ok(stack)
     }
 
     fn history(&mut self, entries: &[Id]) -> Result<Vec<Entry>, ReadError> {
@@ -206,11 +209,13 @@ impl<'a> RecordReader<'a> {
         let stream = self.number(segment, Key::Stream)?.unwrap_or(0);
         // The blocks tile the segment, in order.
         let mut address = start;
-        for &block in self.list(segment, Key::Blocks, RECORD_COST)? {
+        let blocks = self.list(segment, Key::Blocks)?;
+        self.allowance.spend(blocks.len() * RECORD_BYTES)?;
+        for &block in blocks {
             let size: usize = self.required(block, Key::Size)?;
             if self.text(block, Key::State)?.starts_with(b"active") {
                 // PyTorch 2.0 keeps these under `history`, newest first.
-                let newest = self.list(block, Key::History, 1)?.first().copied().unwrap_or(block);
+                let newest = self.list(block, Key::History)?.first().copied().unwrap_or(block);
                 let requested = self.number(block, Key::RequestedSize)?;
                 let bytes = requested.or(self.number(newest, Key::RealSize)?).unwrap_or(size);
                 let Stack { site, begins_capture } = self.stack(newest)?;
@@ -223,7 +228,7 @@ impl<'a> RecordReader<'a> {
             Some(size) => start.saturating_add(size),
             None => address,
         };
-        let pool = match *self.list(segment, Key::SegmentPoolId, 1)? {
+        let pool = match *self.list(segment, Key::SegmentPoolId)? {
             [first, second] => [first, second].map(|it| self.values.number(it.into()).unwrap_or(0)),
             _ => [0, 0],
         };

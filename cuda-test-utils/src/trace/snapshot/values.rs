@@ -130,6 +130,8 @@ pub(super) struct Values {
     fields: Vec<Value>,
     items: Vec<Id>,
     long_lists: Vec<Vec<Id>>,
+    /// How many items those have.
+    long_items: usize,
     text: Vec<u8>,
     /// The one node of each key's text, since some writers repeat it in every dict.
     key_texts: [Option<Id>; KEYS.len()],
@@ -147,6 +149,7 @@ impl Values {
             fields: Vec::new(),
             items: Vec::new(),
             long_lists: Vec::new(),
+            long_items: 0,
             text: Vec::new(),
             key_texts: [None; KEYS.len()],
         }
@@ -155,6 +158,13 @@ impl Values {
     /// Every [`Id::index`] is below this.
     pub(super) fn count(&self) -> usize {
         self.nodes.len()
+    }
+
+    /// The memory that they take.
+    pub(super) fn bytes(&self) -> usize {
+        let lists = (self.items.len() + self.long_items) * size_of::<Id>();
+        let containers = lists + size_of_val(&*self.long_lists) + size_of_val(&*self.fields);
+        size_of_val(&*self.nodes) + containers + self.text.len()
     }
 
     fn add(&mut self, node: Node) -> Result<Id, ReadError> {
@@ -243,9 +253,11 @@ impl Values {
                 let mut all = self.items[start as usize..][..len as usize].to_vec();
                 all.extend(self.items.drain(first_new..));
                 self.nodes[id.index()] = Node::LongList(narrow(self.long_lists.len())?);
+                self.long_items += all.len();
                 self.long_lists.push(all);
             }
             Node::LongList(index) => {
+                self.long_items += items.len();
                 self.long_lists[index as usize].extend(self.items.drain(first_new..));
             }
             _ => return Ok(false),

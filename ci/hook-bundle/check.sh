@@ -36,9 +36,10 @@ start torch-without python3 check_hook.py without
 start torch-default python3 check_hook.py default
 start torch-whole python3 check_hook.py whole
 start torch-caps python3 check_cap.py
-start test-hook ./test-hook --test-threads=2
+start test-hook ./test-hook --test-threads=3
 start test-preload ./test-preload --test-threads=1
-start test-run ./test-run --test-threads=2
+start test-run ./test-run --test-threads=4 --skip own::
+start cuda-core-program ./test-run own::
 start doctor ./ferrule doctor
 wait
 

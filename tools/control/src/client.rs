@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::io::{self, BufRead, BufReader};
+use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -21,6 +22,37 @@ pub fn send(socket: &UnixStream, line: &str) -> io::Result<()> {
         rest = &rest[rustix::io::retry_on_intr(|| net::send(socket, rest, SendFlags::NOSIGNAL))?..];
     }
     Ok(())
+}
+
+/// Who is at the other end of a socket.
+#[derive(Debug, Clone, Copy)]
+pub struct Peer {
+    /// `None` if this process cannot see it, as when it is in another container.
+    pub pid: Option<u32>,
+    /// The effective user's ID.
+    pub user: u32,
+}
+
+impl Peer {
+    /// rustix cannot represent a peer with no process ID.
+    pub fn of(socket: &UnixStream) -> io::Result<Self> {
+        let mut found = libc::ucred { pid: 0, uid: 0, gid: 0 };
+        let (out, mut size) = ((&raw mut found).cast(), size_of::<libc::ucred>() as _);
+        // SAFETY: `out` has room for `size` bytes.
+        let failed = unsafe {
+            libc::getsockopt(
+                socket.as_raw_fd(),
+                libc::SOL_SOCKET,
+                libc::SO_PEERCRED,
+                out,
+                &mut size,
+            )
+        };
+        if failed != 0 {
+            return Err(io::Error::last_os_error());
+        }
+        Ok(Self { pid: (found.pid > 0).then_some(found.pid as u32), user: found.uid })
+    }
 }
 
 /// A process's socket.
@@ -60,6 +92,11 @@ impl Program {
         socket.set_nonblocking(false)?;
         socket.set_read_timeout(patience)?;
         Ok(Some(Connection(BufReader::new(socket))))
+    }
+
+    /// It needs no answer from the process.
+    pub fn pid(&self) -> Option<u32> {
+        Peer::of(self.connect(None).ok()??.socket()).ok()?.pid
     }
 
     /// `None` if the process has ended.

@@ -2,6 +2,7 @@
 
 use std::fs::{self, DirBuilder};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::net::SocketAddr;
 use std::path::{self, Path, PathBuf};
 use std::{env, io};
 
@@ -22,6 +23,10 @@ impl Folder {
         let chosen = env::var_os(variables::FOLDER).filter(|path| !path.is_empty());
         let path = path::absolute(chosen.unwrap_or_else(|| format!("/tmp/ferrule-{user}").into()))?;
         let check = || {
+            // Its programs would run with no socket, and so seem to obey every command.
+            if SocketAddr::from_pathname(Self(path.clone()).socket(0, true)).is_err() {
+                return Err(io::Error::other("its path is too long for a socket's"));
+            }
             DirBuilder::new().mode(0o700).recursive(true).create(&path)?;
             let found = fs::symlink_metadata(&path)?;
             if found.is_dir() && found.uid() == user && found.mode() & 0o077 == 0 {

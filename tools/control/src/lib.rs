@@ -6,7 +6,7 @@ mod folder;
 mod job;
 mod protocol;
 
-pub use client::{Connection, Program, send};
+pub use client::{Connection, Peer, Program, send};
 pub use folder::Folder;
 pub use job::{Job, Marker};
 pub use protocol::{

@@ -2,6 +2,8 @@
 
 use std::ptr::{null_mut, without_provenance_mut};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use cuda_core::Result;
 use cuda_core::driver::sys::{CUcontext, CUstream, CUstreamCaptureStatus};
@@ -10,8 +12,10 @@ use cuda_core::driver::{Context, Event, EventFlags};
 use crate::failure::real;
 use crate::gpu::Gpu;
 use crate::hook::Hook;
-use crate::lock;
 use crate::process::ThreadNumber;
+use crate::{gate, lock};
+
+const POLL: Duration = Duration::from_micros(50);
 
 /// The handle of the per-thread default stream.
 pub(crate) const PER_THREAD_STREAM: CUstream = without_provenance_mut(2);
@@ -33,7 +37,7 @@ impl PartialEq for Home {
 #[derive(Default)]
 pub(crate) struct Contexts {
     known: Mutex<Known>,
-    wait_ended: Condvar,
+    changed: Condvar,
 }
 
 #[derive(Default)]
@@ -41,8 +45,16 @@ struct Known {
     created: Vec<Home>,
     greens: Vec<(usize, &'static Gpu)>,
     captures: Vec<Capture>,
-    /// Waits for whole contexts, which would ruin a capture.
+    /// Waits for whole contexts, which would ruin a capture. While one is open, they are yet to begin.
     waits: usize,
+    /// The threads that those hold up.
+    queued: usize,
+}
+
+impl Known {
+    fn is_this_thread_capturing(&self) -> bool {
+        self.captures.iter().any(|capture| capture.thread == ThreadNumber::this())
+    }
 }
 
 struct Capture {
@@ -64,8 +76,30 @@ pub(crate) struct Wait(&'static Hook);
 impl Contexts {
     /// Once no wait is in progress.
     fn between_waits(&self) -> MutexGuard<'_, Known> {
-        let waited = self.wait_ended.wait_while(lock(&self.known), |known| known.waits > 0);
-        waited.unwrap_or_else(PoisonError::into_inner)
+        self.queue_while(|known| known.waits > 0 && known.captures.is_empty())
+    }
+
+    fn queue_while(&self, is_held: impl FnMut(&mut Known) -> bool) -> MutexGuard<'_, Known> {
+        let mut known = lock(&self.known);
+        known.queued += 1;
+        known = self.changed.wait_while(known, is_held).unwrap_or_else(PoisonError::into_inner);
+        known.queued -= 1;
+        self.changed.notify_all();
+        known
+    }
+
+    /// `None` if it does not come to hold by the deadline.
+    fn once(&self, holds: fn(&Known) -> bool, deadline: Instant) -> Option<MutexGuard<'_, Known>> {
+        let left = deadline.saturating_duration_since(Instant::now());
+        let waited = self.changed.wait_timeout_while(lock(&self.known), left, |it| !holds(it));
+        Some(waited.unwrap_or_else(PoisonError::into_inner).0).filter(|known| holds(known))
+    }
+
+    /// For a thread with no [`Wait`], before it begins one. Waits that overlap would otherwise hold
+    /// others up for good.
+    pub(crate) fn let_the_queue_go_first(&self) {
+        let has_queue = |known: &mut Known| known.queued > 0 && known.captures.is_empty();
+        drop(self.changed.wait_while(lock(&self.known), has_queue));
     }
 
     pub(crate) fn add(&self, home: Home) {
@@ -87,6 +121,7 @@ impl Contexts {
         if has_ended {
             known.created.retain(|&it| it != home);
             known.captures.retain(|capture| capture.home != home);
+            self.changed.notify_all();
             known.greens.retain(|&(_, gpu)| home != Home { gpu, created: None });
         }
         Ok(has_ended)
@@ -102,7 +137,14 @@ impl Contexts {
         home: Home,
         begin: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
-        let mut known = self.between_waits();
+        // A wait that is yet to begin needs this thread's other capture to end.
+        let is_held = |known: &mut Known| known.waits > 0 && !known.is_this_thread_capturing();
+        let mut known = lock(&self.known);
+        while is_held(&mut known) {
+            drop(known);
+            gate::step_out(|| drop(self.queue_while(is_held)))?;
+            known = lock(&self.known);
+        }
         begin()?;
         known.captures.push(Capture { stream: stream.addr(), thread: ThreadNumber::this(), home });
         Ok(())
@@ -116,6 +158,7 @@ impl Contexts {
             end();
         } else if end() {
             known.captures.retain(|capture| !capture.is_on(stream));
+            self.changed.notify_all();
         }
     }
 
@@ -124,7 +167,7 @@ impl Contexts {
     }
 
     pub(crate) fn is_this_thread_capturing(&self) -> bool {
-        lock(&self.known).captures.iter().any(|capture| capture.thread == ThreadNumber::this())
+        lock(&self.known).is_this_thread_capturing()
     }
 }
 
@@ -158,8 +201,9 @@ impl Hook {
 
     /// Enabling peer access covers the driver's allocations, but not the mappings that stand in for them.
     pub(crate) fn note_use(&'static self, gpu: &'static Gpu) -> &'static Gpu {
-        if gpu.note_use() {
+        if !gpu.is_used() {
             self.ledger().add_peer(gpu);
+            gpu.note_use();
         }
         gpu
     }
@@ -182,6 +226,17 @@ impl Hook {
         }
         known.waits += 1;
         Some(Wait(self))
+    }
+
+    /// Like [`Hook::begin_wait`], and holds new captures back until the open ones end, or the deadline.
+    pub(crate) fn begin_wait_by(&'static self, deadline: Instant) -> Option<Wait> {
+        if self.contexts.is_this_thread_capturing() {
+            return None;
+        }
+        self.contexts.once(|known| known.queued == 0, deadline)?.waits += 1;
+        let wait = Wait(self);
+        let is_clear = self.contexts.once(|known| known.captures.is_empty(), deadline).is_some();
+        is_clear.then_some(wait)
     }
 }
 
@@ -214,23 +269,45 @@ impl Wait {
         for context in &contexts {
             context.synchronize()?;
         }
-        // The primary context's wait misses the graphs that run in its green contexts.
-        let greens = lock(&self.0.contexts.known).greens.clone();
+        Ok(self.mark_greens(gpu, &contexts)?.iter().try_for_each(Event::synchronize)?)
+    }
+
+    /// Whether all work has finished by the deadline. It needs CUDA 12.5.
+    pub(crate) fn poll_until(&self, deadline: Instant) -> Result<bool> {
+        for gpu in &self.0.gpus {
+            let contexts = self.0.contexts_on(gpu)?;
+            let marks = contexts.iter().map(Context::mark).collect::<Result<Vec<_>, _>>()?;
+            let greens = self.mark_greens(gpu, &contexts)?;
+            for event in marks.iter().flat_map(|mark| mark.events()).chain(&greens) {
+                while !event.query()? {
+                    if Instant::now() > deadline {
+                        return Ok(false);
+                    }
+                    thread::sleep(POLL);
+                }
+            }
+        }
+        Ok(true)
+    }
+
+    /// The primary context's wait misses the graphs that run in its green contexts.
+    fn mark_greens(&self, gpu: &Gpu, contexts: &[Context]) -> Result<Vec<Event>> {
+        let (greens, mut events) = (lock(&self.0.contexts.known).greens.clone(), Vec::new());
         for (green, _) in greens.into_iter().filter(|(_, owner)| owner.is(gpu)) {
             let Some(primary) = contexts.first() else { continue };
             let event = Event::create(primary, EventFlags::DISABLE_TIMING)?;
             // SAFETY: the green context is live during a `Wait`, and the event is of its primary.
             unsafe { real!(cuGreenCtxRecordEvent(green as _, event.as_raw()))? };
-            event.synchronize()?;
+            events.push(event);
         }
-        Ok(())
+        Ok(events)
     }
 }
 
 impl Drop for Wait {
     fn drop(&mut self) {
         lock(&self.0.contexts.known).waits -= 1;
-        self.0.contexts.wait_ended.notify_all();
+        self.0.contexts.changed.notify_all();
     }
 }
 

@@ -22,6 +22,8 @@ use crate::sleep;
 pub(crate) enum Class {
     /// It only asks or waits, and needs only the context.
     Query = 1,
+    /// It is NVML's, which waits while the context is released. It is no sign that the program is busy.
+    Monitor,
     /// It touches no contents, as a free does. It may come during a sleep, but not as one begins or ends.
     Upkeep,
     /// It needs the memory.
@@ -175,6 +177,19 @@ pub(crate) fn exempt<T>(work: impl FnOnce() -> T) -> T {
     work()
 }
 
+/// Runs `wait` as if this thread were in no call, so that a sleep may come meanwhile.
+pub(crate) fn step_out(wait: impl FnOnce()) -> Result<()> {
+    let caller = Caller::this();
+    let mut classes = [Class::Query, Class::Monitor, Class::Upkeep, Class::Work].into_iter();
+    let class = classes.find(|&class| class as u8 == caller.inside.load(Relaxed));
+    if class.is_some() {
+        caller.inside.store(OUTSIDE, Release);
+    }
+    wait();
+    // The call's own pass is still there to be dropped.
+    class.map_or(Ok(()), |class| enter(class).map(std::mem::forget))
+}
+
 pub(crate) fn is_exempt() -> bool {
     Caller::this().inside.load(Relaxed) == OPEN
 }
@@ -192,8 +207,14 @@ pub(crate) fn hold_back(class: Class) {
     GATE.store(class as u8, SeqCst);
 }
 
+/// Whether any thread is in a call to CUDA.
+pub(crate) fn is_in_use() -> bool {
+    let unused = [OUTSIDE, Class::Monitor as u8, OPEN];
+    Caller::all().any(|caller| !unused.contains(&caller.inside.load(SeqCst)))
+}
+
 /// Whether any thread is in a call of this class, or of one after it.
-pub(crate) fn is_occupied(class: Class) -> bool {
+fn is_occupied(class: Class) -> bool {
     Caller::all().any(|caller| (class as u8..OPEN).contains(&caller.inside.load(SeqCst)))
 }
 

@@ -1,7 +1,7 @@
 //! What the hook has for one device.
 
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{PoisonError, RwLock};
 
 use cuda_core::driver::sys::{
@@ -63,12 +63,11 @@ impl Gpu {
     }
 
     pub(crate) fn is_used(&self) -> bool {
-        self.is_used.load(Relaxed)
+        self.is_used.load(Acquire)
     }
 
-    /// Says whether this is its first use.
-    pub(crate) fn note_use(&self) -> bool {
-        !self.is_used() && !self.is_used.swap(true, Relaxed)
+    pub(crate) fn note_use(&self) {
+        self.is_used.store(true, Release);
     }
 
     /// Whether the program has let its kernels use another device's memory.

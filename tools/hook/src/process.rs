@@ -1,6 +1,7 @@
 //! Living in another's process: its forks, its exit and its signals.
 
 use std::cell::Cell;
+use std::ffi::{c_int, c_void};
 use std::ops::Deref;
 use std::os::fd::AsRawFd;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -15,7 +16,7 @@ use crate::{control, record, sleep};
 const NO_DESCRIPTOR: i32 = -1;
 
 static IS_FORKED: AtomicBool = AtomicBool::new(false);
-static PRIVATE_DESCRIPTORS: [AtomicI32; 64] = [const { AtomicI32::new(NO_DESCRIPTOR) }; 64];
+static PRIVATE_DESCRIPTORS: [AtomicI32; 256] = [const { AtomicI32::new(NO_DESCRIPTOR) }; 256];
 
 thread_local! {
     static IS_EXITING: Cell<bool> = const { Cell::new(false) };
@@ -57,6 +58,20 @@ pub(crate) fn watch_exit_on_main_thread() {
     thread_local!(static WATCHER: Watcher = const { Watcher });
     if is_main_thread() {
         WATCHER.with(|_| ());
+    }
+}
+
+/// On any other thread, the handlers that were registered after ours would run first, and wait for a wake.
+#[unsafe(no_mangle)]
+extern "C" fn exit(status: c_int) -> ! {
+    at_exit();
+    // SAFETY: the next function of this name has this signature.
+    unsafe {
+        let next = libc::dlsym(libc::RTLD_NEXT, c"exit".as_ptr());
+        match mem::transmute::<*mut c_void, Option<unsafe extern "C" fn(c_int) -> !>>(next) {
+            Some(next) => next(status),
+            None => libc::_exit(status),
+        }
     }
 }
 

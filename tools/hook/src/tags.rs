@@ -122,6 +122,12 @@ impl Discards {
     }
 }
 
+/// Refuses a tag that the program has never used.
+pub(crate) fn check(discard: &Discard) -> Result<()> {
+    let Discard::Tags(names) = discard else { return Ok(()) };
+    names.iter().try_for_each(|name| known(name).map(drop))
+}
+
 fn known(name: &str) -> Result<Tag> {
     let names = lock(&NAMES);
     find(&names, name).ok_or_else(|| {

@@ -16,7 +16,7 @@ use cudarc::driver::sys::CUresult;
 use cudarc::driver::{CudaContext, CudaSlice, CudaStream};
 use serde_json::Value;
 use support::place::library;
-use support::{Finished, is_simulated};
+use support::{Finished, is_at, is_simulated};
 
 fn preloaded(variables: &[(&str, &str)], program: impl FnOnce()) -> Finished {
     let hook = library("ferrule_hook");
@@ -157,7 +157,7 @@ fn assert_records_call_sites(name: &str) {
     let site = holders[0].site.as_deref().unwrap();
     assert_eq!((holders.len(), holders[0].buffers), (2, 2), "{holders:?}");
     assert!(site.contains("load_weights at "), "{site}");
-    assert!(site.ends_with(&format!("preload.rs:{WEIGHTS_LINE}")), "{site}");
+    assert!(is_at(site, &format!("preload.rs:{WEIGHTS_LINE}")), "{site}");
 }
 
 #[test]

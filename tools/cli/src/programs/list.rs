@@ -26,8 +26,8 @@ pub struct Ps {
 #[derive(Default)]
 pub(super) struct Survey {
     pub(super) processes: Vec<(Program, Process)>,
-    /// How many did not answer.
-    pub(super) silent: usize,
+    /// Those that did not answer.
+    pub(super) silent: Vec<Program>,
 }
 
 /// Calls `work` for each at once, and gives the results in order.
@@ -54,7 +54,7 @@ impl Survey {
         for (answer, program) in at_once(folder.programs()?, |program| (ask(&program), program)) {
             match answer {
                 Ok(process) => survey.processes.extend(process.map(|process| (program, process))),
-                Err(_) => survey.silent += 1,
+                Err(_) => survey.silent.push(program),
             }
         }
         Ok(survey)
@@ -133,7 +133,7 @@ fn find_all() -> io::Result<(Vec<Process>, usize)> {
     processes.sort_by_key(|process| {
         (process.jobs.first().map_or(process.pid, |job| job.pid), process.pid)
     });
-    Ok((processes, silent))
+    Ok((processes, silent.len()))
 }
 
 fn job_cap(process: &Process) -> Option<usize> {

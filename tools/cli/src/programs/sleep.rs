@@ -1,7 +1,7 @@
 //! `ferrule sleep` and `ferrule wake`.
 
-use std::io;
-use std::time::Duration;
+use std::time::{Duration, Instant};
+use std::{io, thread};
 
 use clap::Args;
 use ferrule_control::{
@@ -12,6 +12,9 @@ use ferrule_control::{
 use super::list::{Survey, at_once, jobs_of};
 use super::{Refusal, report};
 use crate::Status;
+
+const PATIENCE: Duration = Duration::from_secs(60);
+const PAUSE: Duration = Duration::from_millis(10);
 
 /// Gives a program's GPU memory back. Its work waits for `ferrule wake`
 #[derive(Debug, Args)]
@@ -67,22 +70,30 @@ impl Target {
     }
 
     fn processes(&self) -> Result<Vec<(Program, Process)>, Refusal> {
-        let Survey { mut processes, silent } = Survey::take(&self.folder, Program::status)?;
         let is_member = |jobs: &[Job]| match &self.job {
             Some(job) => jobs.contains(job),
             None => jobs.iter().any(|job| job.pid == self.pid),
         };
-        processes.retain(|(_, process)| process.pid == self.pid || is_member(&process.jobs));
-        if silent > 0
-            && let Some(pid) =
-                stopped_processes()?.find(|&pid| pid == self.pid || is_member(&jobs_of(pid)))
-        {
-            return Err(Refusal(
-                Status::Findings,
-                format!("{pid} is stopped; send it SIGCONT first"),
-            ));
+        let is_target = |&pid: &u32| pid == self.pid || is_member(&jobs_of(pid));
+        let failed = |message| Err(Refusal(Status::Findings, message));
+        let since = Instant::now();
+        loop {
+            let Survey { mut processes, silent } = Survey::take(&self.folder, Program::status)?;
+            if !silent.is_empty()
+                && let Some(pid) = stopped_processes()?.find(is_target)
+            {
+                return failed(format!("{pid} is stopped; send it SIGCONT first"));
+            }
+            // One that is only slow must not be left out.
+            let Some(slow) = silent.iter().filter_map(Program::pid).find(is_target) else {
+                processes.retain(|(_, it)| it.pid == self.pid || is_member(&it.jobs));
+                return Ok(processes);
+            };
+            if since.elapsed() > PATIENCE {
+                return failed(format!("{slow} has not answered in a minute"));
+            }
+            thread::sleep(PAUSE);
         }
-        Ok(processes)
     }
 }
 

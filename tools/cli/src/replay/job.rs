@@ -20,6 +20,11 @@ impl Job {
         printable(self.trace.name())
     }
 
+    /// Only PyTorch's own snapshots tell what its allocator had reserved.
+    pub(super) fn is_pytorchs(&self) -> bool {
+        self.trace.recorded_peak_reserved().is_some()
+    }
+
     /// The least that any allocator needs to grant the last failed request too.
     pub(super) fn needed_with_failure(&self) -> usize {
         let at_failure = self.trace.failure().map(|it| it.usage.needed().saturating_add(it.bytes));
@@ -65,12 +70,15 @@ impl Job {
             notes.push(format!("the history stopped and started again: {effect}"));
         }
         let Some(device) = trace.device() else { return notes };
-        if trace.ops().len() == trace.never_freed() && trace.failure().is_none() {
+        if self.is_pytorchs()
+            && trace.ops().len() == trace.never_freed()
+            && trace.failure().is_none()
+        {
             let advice = "call torch.cuda.memory._record_memory_history() to see a peak";
             notes.push(format!("the snapshot has no frees; if it has no history, {advice}"));
         }
         let mut holders = self.peak.holders.iter().chain(&self.focus().1.holders);
-        if holders.any(|holder| holder.site.is_none()) {
+        if self.is_pytorchs() && holders.any(|holder| holder.site.is_none()) {
             let advice = "start the history before the model is built, with the default stacks";
             notes.push(format!("buffers older than the history may have no site: {advice}"));
         }

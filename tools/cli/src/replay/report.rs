@@ -32,12 +32,14 @@ impl Caps {
     /// What the smallest cap is for, and what it includes.
     pub(super) fn notes(self, job: &Job, allocator: Allocator) -> Vec<String> {
         let mut notes = vec![match allocator {
-            Allocator::Arena if job.trace.device().is_some() => {
-                "the cap is for Ferrule's arena, as \
+            Allocator::Arena if job.is_pytorchs() => "the cap is for Ferrule's arena, as \
                 in ferrule_torch.install(cap=, whole=True); PyTorch's own allocator may need more"
+                .to_owned(),
+            Allocator::Arena => {
+                "the cap is for Ferrule's arena, or for `ferrule run` if that made the \
+                record; others may need more"
                     .to_owned()
             }
-            Allocator::Arena => "the cap is for Ferrule's arena; others may need more".to_owned(),
             Allocator::Pool => "the cap is for the driver's pool; others may need more".to_owned(),
         }];
         if job.trace.failure().is_some() {

@@ -165,3 +165,28 @@ fn too_little_host_memory_is_an_error(folder: Folder) {
     let error = String::from_utf8(output.stderr).unwrap();
     assert!(output.status.code() == Some(2) && error.contains("out of host memory"), "{error}");
 }
+
+#[rstest]
+fn a_job_with_absurd_numbers_is_reported_and_drawn_or_refused(folder: Folder) {
+    const NUMBERS: [u64; 7] = [0, 1, 4096, GIB, 1 << 62, i64::MAX as u64, u64::MAX];
+    const ACTIONS: [&str; 6] =
+        ["alloc", "alloc", "free_completed", "segment_alloc", "segment_free", "oom"];
+    let mut reported = 0;
+    for seed in 0..30 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let mut history = Vec::from_iter((0..rng.u64(..8)).map(|line| {
+            entry(rng.choice(ACTIONS).unwrap(), 4 * rng.u64(..4), rng.u64(1..6), line)
+        }));
+        let mut segments = [segment(0, [rng.u64(..2), 0], &[(4, rng.bool()), (4, false)])];
+        for record in history.iter_mut().chain(&mut segments) {
+            let keys = ["addr", "size", "stream", "device_free", "address", "total_size"];
+            record[rng.choice(keys).unwrap()] = rng.choice(NUMBERS).into();
+        }
+        folder.write("job.pickle", snapshot(&segments, &[&history]));
+        let ran = folder.run("replay job.pickle --passes 1 --find-cap --chart job.html");
+        let is_explained = ran.code == 0 || ran.err.starts_with("error: ");
+        assert!(ran.code <= 2 && is_explained, "seed {seed}: {ran:?}");
+        reported += usize::from(ran.code == 0);
+    }
+    assert!(reported > 3, "only {reported} got as far as a report");
+}

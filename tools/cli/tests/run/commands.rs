@@ -73,15 +73,26 @@ fn children_are_held_with_their_parent_even_those_that_start_later() {
 #[test]
 fn a_held_program_exits_with_or_without_its_context() {
     let host = Host::new();
-    for option in ["", "--release-context"] {
+    for (option, exit) in [("", "exit"), ("--release-context", "exit"), ("", "exit-elsewhere")] {
         let mut puppet = host.start("");
-        assert_eq!([puppet.ask("mib 4"), puppet.ask("free-at-exit")], [0; 2]);
+        assert_eq!(["mib 4", "free-at-exit", "write-at-exit"].map(|line| puppet.ask(line)), [0; 3]);
         host.succeeds(&format!("sleep {option} {}", puppet.pid()));
         assert_eq!(host.row(puppet.pid())["context_released"], !option.is_empty());
-        puppet.tell("exit 3");
+        puppet.tell(&format!("{exit} 3"));
         eventually(|| puppet.process.try_wait().unwrap().is_some());
         assert_eq!(puppet.process.wait().unwrap().code(), Some(3));
     }
+}
+
+#[test]
+fn a_call_to_nvml_brings_a_released_context_back() {
+    let host = Host::new();
+    let mut puppet = host.start("");
+    puppet.hold("mib 4", 3);
+    assert_eq!(["command sleep release-context", "nvml"].map(|line| puppet.ask(line)), [0; 2]);
+    let row = host.row(puppet.pid());
+    assert_eq!(json!([row["state"], row["context_released"]]), json!(["asleep", false]));
+    assert_eq!(puppet.ask("read"), 3);
 }
 
 #[test]

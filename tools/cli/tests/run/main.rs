@@ -2,10 +2,12 @@
 #![cfg(target_os = "linux")]
 
 mod commands;
+mod own;
 #[path = "../../../hook/tests/support/place.rs"]
 mod place;
 mod python;
 mod routes;
+mod socket;
 mod starting;
 mod turns;
 
@@ -43,7 +45,15 @@ impl Host {
 
     fn compile(&self, arguments: &[&str]) {
         let mut compiler = self.0.command("cc");
-        assert!(compiler.arg("puppet.c").args(arguments).arg("-ldl").status().unwrap().success());
+        assert!(
+            compiler
+                .arg("puppet.c")
+                .args(arguments)
+                .args(["-ldl", "-pthread"])
+                .status()
+                .unwrap()
+                .success()
+        );
     }
 
     fn command(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {

@@ -4,6 +4,7 @@
 // `lookup`, or the driver's path. Built with EARLY, it is a library that looks the driver up as it loads.
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -55,12 +56,15 @@ static void load(const char *route) {
 }
 
 static void free_last(void) { cu.cuMemFree(last); }
+static void write_last(void) { cu.cuMemsetD32(last, 0, 1); }
+static void *end(void *status) { exit((size_t)status); }
 
 static long obey(const char *route, const char *verb, const char *word) {
     size_t number = strtoul(word, NULL, 10), spare, total;
     unsigned value = 0;
     void *context;
     Handle handle;
+    pthread_t other;
     int code;
     if (!strcmp(verb, "start")) {
         return cu.cuInit(0) ?: cu.cuDevicePrimaryCtxRetain(&context, 0) ?: cu.cuCtxSetCurrent(context);
@@ -69,6 +73,8 @@ static long obey(const char *route, const char *verb, const char *word) {
     if (!strcmp(verb, "mib")) return cu.cuMemAlloc(&last, number << 20);
     if (!strcmp(verb, "free")) return cu.cuMemFree(last);
     if (!strcmp(verb, "free-at-exit")) return atexit(free_last);
+    if (!strcmp(verb, "write-at-exit")) return atexit(write_last);
+    if (!strcmp(verb, "nvml")) return ((int (*)(void))dlsym(dlopen("libnvidia-ml.so.1", RTLD_NOW), "nvmlInit_v2"))();
     if (!strcmp(verb, "total")) return cu.cuMemGetInfo(&spare, &total) ?: total >> 20;
     if (!strcmp(verb, "write")) return cu.cuMemsetD32(last, number, 1) ?: cu.cuCtxSynchronize();
     if (!strcmp(verb, "read")) return (code = cu.cuMemcpyDtoH(&value, last, 4)) ? -code : (long)value;
@@ -103,6 +109,8 @@ static long obey(const char *route, const char *verb, const char *word) {
     // The child takes the input until it is told to exit.
     if (!strcmp(verb, "child")) return fork() ? wait(&code), code : 0;
     if (!strcmp(verb, "exit")) exit(number);
+    // A newer glibc's `exit` would wait for a thread that is reading the input.
+    if (!strcmp(verb, "exit-elsewhere")) return pthread_create(&other, NULL, end, (void *)number) ?: pthread_join(other, NULL);
     return -1;
 }
 

@@ -1,8 +1,10 @@
 //! `ferrule run` becomes the program.
 
 use std::fs::{self, Permissions};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{PermissionsExt, chown};
 use std::os::unix::process::ExitStatusExt;
+
+use cuda_test_utils::require;
 
 use crate::{Host, OUT_OF_MEMORY, Puppet, ferrule_path};
 
@@ -51,6 +53,15 @@ fn a_bad_option_fails_by_name_before_it_starts() {
 }
 
 #[test]
+fn a_program_that_would_lose_the_hook_as_it_starts_is_refused() {
+    require!(rustix::process::geteuid().is_root(), "needs root");
+    let host = Host::new();
+    chown(host.0.file("puppet"), Some(65534), None).unwrap();
+    fs::set_permissions(host.0.file("puppet"), Permissions::from_mode(0o4700)).unwrap();
+    host.fails("run --cap 64MiB ./puppet dlsym", 2, "gains privileges");
+}
+
+#[test]
 fn a_folder_that_others_can_enter_is_refused() {
     let host = Host::new();
     let puppet = host.start("");
@@ -64,6 +75,15 @@ fn a_folder_that_others_can_enter_is_refused() {
     for command in ["run true", "ps", &format!("sleep {}", puppet.pid())] {
         host.fails(command, 2, "nobody else can enter");
     }
+}
+
+#[test]
+fn a_folder_whose_path_is_too_long_for_sockets_is_refused() {
+    let host = Host::new();
+    let mut command = host.ferrule("run true");
+    let output = command.env("FERRULE_RUNTIME_DIR", host.0.file(&"x".repeat(80))).output().unwrap();
+    let said = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.code() == Some(2) && said.contains("too long"), "{said}");
 }
 
 #[test]
@@ -115,4 +135,19 @@ fn each_process_has_a_record_of_its_own_lines() {
     );
     let names = fs::read_dir(host.0.file("")).unwrap().map(|entry| entry.unwrap().file_name());
     assert_eq!(names.filter(|name| name.to_string_lossy().starts_with("run.pid")).count(), 1);
+}
+
+#[test]
+fn a_refusal_is_put_down_to_the_cap_and_the_cap_that_is_found_is_enough() {
+    let host = Host::new();
+    let granted = |options: &str| {
+        let mut puppet = host.start(options);
+        (0..8).take_while(|_| puppet.ask("kib 1100") == 0).count()
+    };
+    assert_eq!(granted("--cap 14MiB --record run.pickle"), 7);
+    let report = host.succeeds("replay run.pickle --find-cap");
+    assert!(report.contains("a limit on the job") && !report.contains("orch"), "{report}");
+    let report = host.succeeds("replay run.pickle --find-cap --json");
+    let report: serde_json::Value = serde_json::from_str(&report).unwrap();
+    assert_eq!(granted(&format!("--cap {}", report["smallest_cap"])), 8);
 }

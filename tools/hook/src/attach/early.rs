@@ -23,9 +23,12 @@ unsafe extern "C" fn before_lookup(_: *mut c_void, name: *const c_char) -> *mut 
         if cfg!(target_arch = "x86_64") { c"GLIBC_2.2.5" } else { c"GLIBC_2.17" };
     static REAL: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
     // SAFETY: `dlsym` takes a C string.
-    if super::is_driver_function(unsafe { CStr::from_ptr(name) }.to_bytes()) {
+    let name = unsafe { CStr::from_ptr(name) }.to_bytes();
+    if super::is_driver_function(name) {
         super::attach_unless_off();
         super::notice_second_driver();
+    } else if super::is_nvml_function(name) {
+        super::attach_unless_off();
     }
     if REAL.load(Relaxed).is_null() {
         // SAFETY: both are C strings.

@@ -3,18 +3,21 @@
 //! The driver is loaded as usual, and each function in its symbol table is pointed at a thunk. So
 //! linking and `dlsym` both give thunks, by whatever name or path the driver is opened, and for
 //! functions that are newer than the hook. `cuGetProcAddress` is one of them, and gives more.
+//!
+//! NVML gets thunks too. Its calls wait while the context is released, so they must bring that back.
 
 mod early;
 mod elf;
 pub(crate) mod thunks;
 
 use std::ffi::{CStr, c_void};
+use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, OnceLock};
 
 use cuda_core::driver::sys::{CUresult, DriverApi, signatures};
 use cuda_core::{Error, ErrorKind, Result};
-use elf::{Object, for_each_object};
+use elf::{Export, Object, for_each_object};
 use rustc_hash::FxHashMap;
 
 use crate::control::{COMMAND_SYMBOL, CommandFunction};
@@ -24,6 +27,7 @@ use crate::settings::{self, Settings};
 use crate::{calls, lock};
 
 const DRIVER: &CStr = c"libcuda.so.1";
+const NVML: &CStr = c"libnvidia-ml.so.1";
 
 static ATTACHED: OnceLock<Attachment> = OnceLock::new();
 
@@ -40,6 +44,11 @@ enum Attachment {
 
 fn is_driver_function(name: &[u8]) -> bool {
     matches!(name, [b'c', b'u', third, ..] if third.is_ascii_uppercase())
+}
+
+/// All of those return a code, as the driver's do.
+fn is_nvml_function(name: &[u8]) -> bool {
+    name.starts_with(b"nvml") && !name.starts_with(b"nvmlInternal") && name != b"nvmlErrorString"
 }
 
 fn attach_unless_off() {
@@ -62,14 +71,63 @@ pub(crate) fn attach() {
         return;
     }
     stay_loaded();
-    let _attaching = lock(&ATTACHING);
-    let mut is_after_hook = false;
+    let attaching = lock(&ATTACHING);
+    let (mut is_after_hook, mut is_first) = (false, false);
     for_each_object(|object| {
         if is_driver(&object) && ATTACHED.get().is_none() {
             redirect(&object, was_loaded, is_after_hook);
+            is_first = true;
         }
         is_after_hook |= object.contains(thunks::address(0));
     });
+    drop(attaching);
+    if is_first && matches!(ATTACHED.get(), Some(Attachment::Ours { .. })) {
+        attach_nvml();
+    }
+}
+
+fn attach_nvml() {
+    let was_loaded = is_loaded(NVML);
+    // SAFETY: as for the driver. The program must not find our error afterwards.
+    let inside = unsafe {
+        let library = libc::dlopen(NVML.as_ptr(), libc::RTLD_NOW);
+        let found = (!library.is_null()).then(|| libc::dlsym(library, c"nvmlInit_v2".as_ptr()));
+        libc::dlerror();
+        found
+    };
+    for_each_object(|object| {
+        if inside.is_some_and(|address| object.contains(address.addr())) {
+            let mut exports = object.exports();
+            exports.retain(|export| is_nvml_function(export.name.as_bytes()));
+            // Whatever could refuse this has refused the driver's too, which is reported.
+            _ = lead_to_thunks(&object, &exports, was_loaded);
+        }
+    });
+}
+
+/// If the library `was_loaded`, others may have been bound to it already.
+fn lead_to_thunks(
+    library: &Object<'_>,
+    exports: &[Export<'_>],
+    was_loaded: bool,
+) -> io::Result<()> {
+    let pair = |it: &Export<'_>| (it.address, calls::thunk_for(it.name, it.address));
+    let pairs: FxHashMap<_, _> = exports.iter().map(|it| (it.name, pair(it))).collect();
+    // SAFETY: a thunk takes the place of the function that it was made for.
+    let mut outcome =
+        exports.iter().try_for_each(|it| unsafe { library.redirect(it, pairs[it.name].1) });
+    if was_loaded {
+        let replacement = |name: &str, bound| {
+            pairs.get(name).filter(|&&(real, _)| real == bound).map(|&(_, thunk)| thunk)
+        };
+        for_each_object(|object| {
+            // SAFETY: as above.
+            if let Err(error) = unsafe { object.rebind(replacement) } {
+                outcome = Err(error);
+            }
+        });
+    }
+    outcome
 }
 
 fn is_driver(object: &Object<'_>) -> bool {
@@ -106,20 +164,7 @@ fn redirect(driver: &Object<'_>, was_loaded: bool, is_after_hook: bool) {
     // SAFETY: each is the driver's export of that name.
     let api = unsafe { DriverApi::from_resolver(|symbol| address(symbol.name())) };
 
-    let thunks: FxHashMap<_, _> =
-        exports.iter().map(|it| (it.name, calls::thunk_for(it.name, it.address))).collect();
-    // SAFETY: a thunk takes the place of the function that it was made for.
-    let mut outcome =
-        exports.iter().try_for_each(|it| unsafe { driver.redirect(it, thunks[it.name]) });
-    if was_loaded {
-        let replacement = |name: &str, bound| (*real.get(name)? == bound).then(|| thunks[name]);
-        for_each_object(|object| {
-            // SAFETY: as above.
-            if let Err(error) = unsafe { object.rebind(replacement) } {
-                outcome = Err(error);
-            }
-        });
-    }
+    let outcome = lead_to_thunks(driver, &exports, was_loaded);
     let mut devices = 0;
     // SAFETY: `devices` is writable.
     let has_started =

@@ -61,7 +61,9 @@ const UPKEEP: &[&str] = &[
 /// Whatever is not known to be harmless, as a newer driver's functions are not, is work.
 pub(super) fn of(name: &str) -> Class {
     let is_among = |starts: &[&str]| starts.iter().any(|start| name.starts_with(start));
-    if is_among(QUERIES) {
+    if name.starts_with("nvml") {
+        Class::Monitor
+    } else if is_among(QUERIES) {
         Class::Query
     } else if is_among(UPKEEP) || name.contains("Destroy") || name.ends_with("Unload") {
         Class::Upkeep

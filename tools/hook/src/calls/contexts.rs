@@ -154,7 +154,7 @@ pub(super) unsafe fn memory_info(hook: &'static Hook, call: &Call<'_>) -> Result
     call.forward()?;
     let gpu = hook.current_home()?.gpu;
     for cache in hook.charges.caches_on(gpu) {
-        _ = hook.driver.with_relaxed_capture(|| hook.charges.measure(cache, gpu));
+        _ = hook.driver.with_relaxed_capture(|| hook.charges.measure_again(cache, gpu));
     }
     let mut idle = 0;
     if let Some(heap) = gpu.existing_heap() {

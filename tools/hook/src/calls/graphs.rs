@@ -10,7 +10,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use cuda_core::Result;
-use cuda_core::driver::sys::{CUdeviceptr, CUgraphExec, CUstream};
+use cuda_core::driver::sys::{CUdeviceptr, CUgraphExec, CUgraphNodeType, CUstream};
 
 use super::Call;
 use crate::contexts::{context_of, is_capturing};
@@ -86,9 +86,20 @@ pub(super) fn note_free(address: u64) {
     }
 }
 
-pub(super) unsafe fn add_node(_: &'static Hook, call: &Call<'_>) -> Result<()> {
+pub(super) unsafe fn add_allocation(_: &'static Hook, call: &Call<'_>) -> Result<()> {
     MAY_ALLOCATE.store(true, Relaxed);
     call.forward()
+}
+
+pub(super) unsafe fn add_node(hook: &'static Hook, call: &Call<'_>) -> Result<()> {
+    // SAFETY: as above. The node's parameters begin with its type.
+    unsafe {
+        let position = if call.function.version == 1 { 4 } else { 5 };
+        match call.get::<*const CUgraphNodeType>(position).as_ref() {
+            Some(&CUgraphNodeType::CU_GRAPH_NODE_TYPE_MEM_ALLOC) => add_allocation(hook, call),
+            _ => call.forward(),
+        }
+    }
 }
 
 pub(super) unsafe fn launch(hook: &'static Hook, call: &Call<'_>) -> Result<()> {

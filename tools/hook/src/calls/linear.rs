@@ -96,7 +96,10 @@ pub(super) fn free_if_linear(hook: &'static Hook, call: &Call<'_>, address: u64)
     let linear = live.remove(&address);
     drop(live);
     match linear {
-        None => call.forward(),
+        None => {
+            hook.charges.note_free(address);
+            call.forward()
+        }
         Some(linear @ Linear { backing: Backing::Driver { .. }, .. }) => {
             call.forward().inspect_err(|_| _ = hook.linears.insert(linear))
         }

@@ -209,7 +209,8 @@ fn route(name: &str, versioned: &str) -> Route {
         | "cuStreamBeginRecaptureToGraph" => Hook(graphs::begin_capture),
         "cuStreamEndCapture" | "cuStreamEndCaptureToCig" => Hook(graphs::end_capture),
         "cuStreamDestroy" => Hook(graphs::destroy_stream),
-        "cuGraphAddMemAllocNode" | "cuGraphAddNode" => Allocation(graphs::add_node),
+        "cuGraphAddMemAllocNode" => Allocation(graphs::add_allocation),
+        "cuGraphAddNode" => Allocation(graphs::add_node),
         "cuGraphLaunch" | "cuGraphUpload" => Hook(graphs::launch),
         "cuGraphExecDestroy" => Hook(graphs::destroy_executable),
         "cuDeviceGraphMemTrim" => Hook(graphs::trim),
@@ -261,7 +262,7 @@ pub(crate) fn dispatch(index: usize, arguments: &Arguments) -> CUresult {
 /// Some calls would crash the driver there, and one that is checkpointed answers none.
 #[cold]
 fn in_forked_child(call: &Call<'_>) -> CUresult {
-    if call.function.class == Class::Query && !sleep::is_context_released() {
+    if call.function.class <= Class::Monitor && !sleep::is_context_released() {
         answer(|| call.forward())
     } else {
         CUresult::CUDA_ERROR_NOT_INITIALIZED

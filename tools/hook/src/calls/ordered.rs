@@ -112,11 +112,14 @@ unsafe fn leave_to_driver(
         let turn = turns::share(hook);
         call.forward()?;
         drop((least, turn));
-        hook.charges.measure(holder, gpu).or_else(|error| {
-            real!(cuMemFreeAsync(call.get::<*const CUdeviceptr>(0).read(), stream))?;
+        let address = call.get::<*const CUdeviceptr>(0).read();
+        if let Err(error) = hook.charges.measure(holder, gpu) {
+            real!(cuMemFreeAsync(address, stream))?;
             real!(cuStreamSynchronize(stream))?;
-            hook.charges.trim(holder, gpu).and(Err(error))
-        })
+            return hook.charges.trim(holder, gpu).and(Err(error));
+        }
+        hook.charges.note_pooled(address, holder);
+        Ok(())
     }
 }
 
@@ -127,6 +130,7 @@ pub(super) unsafe fn free(hook: &'static Hook, call: &Call<'_>) -> Result<()> {
         let is_block = hook.blocks.contains(address);
         if !is_block && !hook.linears.live().contains_key(&address) {
             graphs::note_free(address);
+            hook.charges.note_free(address);
             return call.forward();
         }
         // As the driver does, refuse to capture the free of older memory, which stays allocated.

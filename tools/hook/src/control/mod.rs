@@ -137,7 +137,9 @@ fn status(hook: &Hook, asks_driver: bool) -> Status {
         let held = if is_context_released {
             Some(0)
         } else {
-            asks_driver.then(|| gpu.own_memory()).flatten()
+            // NVML must not be at work while the context is being released.
+            let pass = asks_driver.then(|| gate::try_enter(Class::Monitor)).flatten();
+            pass.and_then(|_pass| gpu.own_memory())
         };
         DeviceStatus {
             device: gpu.ordinal(),

@@ -6,11 +6,12 @@ use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
+use std::sync::mpsc::{self, Sender};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use cuda_core::Result;
-use ferrule_control::{Failure, Folder, SleepOptions, send};
+use ferrule_control::{Failure, Folder, Peer, SleepOptions, send};
 use rustix::fs::{FlockOperation, flock};
 
 use super::{execute, json, reply_to, status};
@@ -20,11 +21,15 @@ use crate::process::{self, Private};
 use crate::sleep::{self, Cause};
 use crate::{ipc, lock};
 
-const LONGEST_COMMAND: u64 = 4096;
-/// For a client's first line.
+const LONGEST_COMMAND: usize = 4096;
+/// Their threads and descriptors are the program's, so any more wait in the socket's queue.
+const MOST_CLIENTS: usize = 32;
+/// For a client to send its first line, and to take a reply.
 const PATIENCE: Duration = Duration::from_secs(5);
 /// How much longer than its own attempt a process waits for the others of its job to be ready.
 const CONFIRMATION_PATIENCE: Duration = Duration::from_secs(60);
+/// No attempt of `ferrule sleep` holds the program's calls back for longer.
+const LONGEST_HOLD: Duration = Duration::from_secs(120);
 
 static SOCKETS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
 
@@ -75,20 +80,36 @@ fn bind_at(path: &Path) -> io::Result<UnixListener> {
 /// Each client has a thread, so that a long sleep keeps nobody from asking after the program.
 pub(crate) fn serve(listeners: Vec<Private<UnixListener>>) {
     for listener in listeners {
-        let accept = move || {
-            loop {
-                let accepted = listener.accept().map(|(client, _)| Private::new(client));
-                if accepted
-                    .and_then(|client| process::spawn(move || drop(answer(&client))))
-                    .is_err()
-                {
-                    // Perhaps the process is out of descriptors.
-                    thread::sleep(Duration::from_millis(100));
-                }
-            }
-        };
-        if let Err(error) = process::spawn(accept) {
+        if let Err(error) = process::spawn(move || accept_all(&listener)) {
             tell(format_args!("cannot take commands: {error}"));
+        }
+    }
+}
+
+/// One of a socket's places for clients, until it is dropped.
+struct Place(Sender<()>);
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        _ = self.0.send(());
+    }
+}
+
+fn accept_all(listener: &UnixListener) {
+    let (vacate, vacancies) = mpsc::channel();
+    (0..MOST_CLIENTS).for_each(|_| _ = vacate.send(()));
+    for () in vacancies {
+        let place = Place(vacate.clone());
+        let accepted = listener.accept().map(|(client, _)| Private::new(client));
+        let start = |client: Private<UnixStream>| {
+            process::spawn(move || {
+                _ = answer(&client);
+                drop((client, place));
+            })
+        };
+        if accepted.and_then(start).is_err() {
+            // Perhaps the process is out of descriptors.
+            thread::sleep(Duration::from_millis(100));
         }
     }
 }
@@ -99,35 +120,59 @@ pub(crate) fn stop_listening() {
     }
 }
 
-struct Client<'a>(BufReader<io::Take<&'a UnixStream>>);
+/// A socket whose reads end at a deadline, however slowly the bytes come.
+struct Timed<'a> {
+    socket: &'a UnixStream,
+    deadline: Instant,
+}
+
+impl Read for Timed<'_> {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        // A timeout of zero is an error.
+        self.socket
+            .set_read_timeout(Some(self.deadline.saturating_duration_since(Instant::now())))?;
+        self.socket.read(bytes)
+    }
+}
+
+struct Client<'a>(BufReader<Timed<'a>>);
 
 impl Client<'_> {
     fn socket(&self) -> &UnixStream {
-        self.0.get_ref().get_ref()
+        self.0.get_ref().socket
     }
 
-    fn line(&mut self, patience: Duration) -> io::Result<String> {
+    /// With its ending, unless it has none or is too long.
+    fn line(&mut self, patience: Duration) -> io::Result<Vec<u8>> {
         let mut line = Vec::new();
-        self.socket().set_read_timeout(Some(patience))?;
-        if self.0.read_until(b'\n', &mut line)? == 0 {
+        self.0.get_mut().deadline = Instant::now() + patience;
+        if (&mut self.0).take(LONGEST_COMMAND as u64 + 1).read_until(b'\n', &mut line)? == 0 {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
-        Ok(String::from_utf8_lossy(&line).into_owned())
+        Ok(line)
     }
 
     /// Sends a first reply, and says whether the client then wants the rest.
     fn confirms(&mut self, reply: &str, patience: Duration) -> bool {
-        send(self.socket(), reply).is_ok() && self.line(patience).is_ok_and(|it| it.trim() == "go")
+        send(self.socket(), reply).is_ok() && self.line(patience).is_ok_and(|it| it == b"go\n")
     }
 }
 
 /// One command for each connection.
 fn answer(socket: &UnixStream) -> io::Result<()> {
-    let mut client = Client(BufReader::new(socket.take(LONGEST_COMMAND)));
+    socket.set_write_timeout(Some(PATIENCE))?;
+    let mut client = Client(BufReader::new(Timed { socket, deadline: Instant::now() }));
     let line = client.line(PATIENCE)?;
-    let user = rustix::net::sockopt::socket_peercred(socket)?.uid;
-    if user != rustix::process::geteuid() && !user.is_root() {
+    if ![0, rustix::process::geteuid().as_raw()].contains(&Peer::of(socket)?.user) {
         return send(socket, "error: only the program's owner may give it commands");
+    }
+    if line.len() > LONGEST_COMMAND {
+        return send(socket, &format!("error: a command has at most {LONGEST_COMMAND} bytes"));
+    }
+    let line = String::from_utf8_lossy(&line);
+    // Cut short, `discard=cache` would lose every tag.
+    if line.contains("discard") && !line.ends_with('\n') {
+        return send(socket, "error: a discard must end with a newline");
     }
     match contain(|| reply(&mut client, &line)) {
         Ok(Some(reply)) => send(socket, &reply_to(&Ok(reply))),
@@ -147,7 +192,7 @@ fn reply(client: &mut Client<'_>, line: &str) -> Result<Option<String>> {
         // The processes of a job may wait for each other's kernels, so none sleeps until all can.
         ["hold", milliseconds, ref options @ ..] => {
             let options = SleepOptions::parse(options).ok_or_else(invalid_value)?;
-            let patience = Duration::from_millis(number(milliseconds)?.min(u32::MAX.into()));
+            let patience = Duration::from_millis(number(milliseconds)?).min(LONGEST_HOLD);
             let confirm = || client.confirms("ok", patience + CONFIRMATION_PATIENCE);
             match sleep::attempt(hook, &options, Cause::Hold, patience, confirm) {
                 Ok(()) => Some(String::new()),

@@ -110,8 +110,12 @@ impl Account {
     }
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("its cap is reached")]
+pub(super) struct CapReached;
+
 pub(super) fn cap_reached() -> Error {
-    Error::new(ErrorKind::OutOfMemory, "its cap is reached")
+    Error::new(ErrorKind::OutOfMemory, CapReached)
 }
 
 impl Charge {

@@ -1,9 +1,9 @@
 //! Memory that is left to the driver. It counts against the cap, and stays awake.
 
 use std::collections::BTreeMap;
-use std::sync::Mutex;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex};
 
 use cuda_core::Result;
 use cuda_core::driver::sys::{CUgraphMem_attribute, CUmemPool_attribute, CUmemoryPool};
@@ -49,12 +49,31 @@ impl Entry {
         let _direct = gpu.account.direct.count(bytes);
         Ok(Self { charge: charge.spent(), _direct, gpu, home: Some(home) })
     }
+
+    fn resize(&mut self, bytes: usize) -> Result<()> {
+        self.charge.resize(bytes)?;
+        // The peak must not count the old size and the new together.
+        self._direct = self.gpu.account.direct.count(0);
+        self._direct = self.gpu.account.direct.count(bytes);
+        Ok(())
+    }
 }
 
 #[derive(Default)]
 pub(crate) struct Charges {
     entries: Mutex<BTreeMap<Charged, Entry>>,
+    /// By address.
+    pooled: Mutex<BTreeMap<u64, Pooled>>,
     graph_trims: AtomicU64,
+}
+
+/// An allocation from one of the driver's pools.
+enum Pooled {
+    In(Charged),
+    /// Its pool has been destroyed, but the driver keeps the memory until the last of these is freed.
+    Outliving {
+        _entry: Arc<Entry>,
+    },
 }
 
 impl Charges {
@@ -78,7 +97,30 @@ impl Charges {
         destroy: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
         let entry = lock(&self.entries).remove(&holder);
-        destroy().inspect_err(|_| lock(&self.entries).extend(entry.map(|entry| (holder, entry))))
+        // The lock is not kept while the driver destroys it, which may wait for work.
+        let is_its = |(_, it): &(&u64, &Pooled)| matches!(it, Pooled::In(of) if *of == holder);
+        let live = Vec::from_iter(lock(&self.pooled).iter().filter(is_its).map(|(&at, _)| at));
+        if let Err(error) = destroy() {
+            lock(&self.entries).extend(entry.map(|entry| (holder, entry)));
+            return Err(error);
+        }
+        let Some(entry) = entry.map(Arc::new) else { return Ok(()) };
+        let mut pooled = lock(&self.pooled);
+        for address in live {
+            pooled
+                .entry(address)
+                .and_modify(|it| *it = Pooled::Outliving { _entry: entry.clone() });
+        }
+        Ok(())
+    }
+
+    pub(crate) fn note_pooled(&self, address: u64, pool: Charged) {
+        lock(&self.pooled).insert(address, Pooled::In(pool));
+    }
+
+    /// Before the driver frees it, since another thread may get the address next.
+    pub(crate) fn note_free(&self, address: u64) {
+        lock(&self.pooled).remove(&address);
     }
 
     pub(crate) fn bytes_of(&self, holder: Charged) -> usize {
@@ -95,9 +137,7 @@ impl Charges {
         let mut entries = lock(&self.entries);
         let bytes = bytes()?;
         if let Some(entry) = entries.get_mut(&holder) {
-            entry.charge.resize(bytes)?;
-            entry._direct = gpu.account.direct.count(0);
-            entry._direct = gpu.account.direct.count(bytes);
+            entry.resize(bytes)?;
         } else {
             let (charge, _direct) =
                 (gpu.account.charge(bytes)?.spent(), gpu.account.direct.count(bytes));
@@ -108,24 +148,22 @@ impl Charges {
 
     /// Charges what the driver says that a pool, or graphs, hold now.
     pub(crate) fn measure(&self, holder: Charged, gpu: &'static Gpu) -> Result<()> {
-        self.set(holder, (gpu, None), || match holder {
-            Charged::Pool(pool) => {
-                pool_counter(pool as _, CUmemPool_attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT)
-            }
-            _ => {
-                let (counter, mut bytes) =
-                    (CUgraphMem_attribute::CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT, 0u64);
-                // SAFETY: the counter is 64 bits wide.
-                unsafe {
-                    real!(cuDeviceGetGraphMemAttribute(
-                        gpu.device.as_raw(),
-                        counter,
-                        (&raw mut bytes).cast()
-                    ))?
-                };
-                Ok(bytes as usize)
-            }
-        })
+        self.set(holder, (gpu, None), || reserved_by(holder, gpu))
+    }
+
+    /// Like [`Charges::measure`], for a pool that another thread may have destroyed.
+    pub(crate) fn measure_again(&self, holder: Charged, gpu: &Gpu) -> Result<()> {
+        match lock(&self.entries).get_mut(&holder) {
+            Some(entry) => entry.resize(reserved_by(holder, gpu)?),
+            None => Ok(()),
+        }
+    }
+
+    pub(crate) fn has_array_without_memory(&self) -> bool {
+        let entries = lock(&self.entries);
+        entries
+            .iter()
+            .any(|(it, entry)| matches!(it, Charged::Array(_)) && entry.charge.bytes() == 0)
     }
 
     /// The device's pools and graphs, which grow and shrink by themselves.
@@ -150,7 +188,7 @@ impl Charges {
             }
         }
         drop(entries);
-        self.measure(holder, gpu)
+        self.measure_again(holder, gpu)
     }
 
     /// It changes whenever graphs may have lost their memory.
@@ -168,6 +206,17 @@ impl Charges {
         let used = pool_counter(pool, CUmemPool_attribute::CU_MEMPOOL_ATTR_USED_MEM_CURRENT)?;
         Ok(reserved.saturating_sub(used))
     }
+}
+
+fn reserved_by(holder: Charged, gpu: &Gpu) -> Result<usize> {
+    if let Charged::Pool(pool) = holder {
+        return pool_counter(pool as _, CUmemPool_attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT);
+    }
+    let (counter, mut bytes) = (CUgraphMem_attribute::CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT, 0u64);
+    let out = (&raw mut bytes).cast();
+    // SAFETY: the counter is 64 bits wide.
+    unsafe { real!(cuDeviceGetGraphMemAttribute(gpu.device.as_raw(), counter, out))? };
+    Ok(bytes as usize)
 }
 
 fn pool_counter(pool: CUmemoryPool, counter: CUmemPool_attribute) -> Result<usize> {

@@ -1,19 +1,19 @@
 //! The arenas of one primary context.
 
 use std::fmt::Display;
+use std::mem::ManuallyDrop;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, RwLock};
 
 use cuda_core::record::{Recorder, with_tag};
-use cuda_core::{
-    Arena, Buffer, Device, Error, ErrorKind, MemoryResource, MemoryStats, Result, Stream,
-};
+use cuda_core::{Arena, Buffer, Device, ErrorKind, MemoryResource, MemoryStats, Result, Stream};
 
 use super::graph_pools::GraphPools;
 use super::lanes::{Lane, Lanes, ProgramStream};
 use super::pending::PendingFrees;
 use super::{Owner, PoolKey, arena_driver};
+use crate::contexts::Wait;
 use crate::gpu::Gpu;
 use crate::hook::Hook;
 use crate::tags::{self, Tag};
@@ -145,10 +145,12 @@ impl Heap {
         sum
     }
 
-    /// Whether a wait for the device might let a trim release something.
+    /// Whether [`Heap::wait_for_frees`] might let a trim release something.
     pub(crate) fn has_idle_memory(&self) -> bool {
         let MemoryStats { live, reserved, .. } = self.stats(|kind| kind != ArenaKind::Linear);
-        reserved > live || self.pending.added() > self.pending.freed()
+        reserved > live
+            || self.pending.added() > self.pending.freed()
+            || self.graph_pools().has_retired()
     }
 
     pub(crate) fn reset_peaks(&self, wanted: impl Fn(ArenaKind) -> bool) {
@@ -215,18 +217,24 @@ impl Heap {
             return Ok(false);
         }
         let Some(wait) = Hook::get()?.begin_wait() else { return Ok(false) };
-        // If the wait fails, the memory is leaked.
-        let retired = std::mem::ManuallyDrop::new(self.graph_pools().take_retired());
-        wait.for_work_on(self.gpu)?;
-        drop(wait);
-        Ok(!std::mem::ManuallyDrop::into_inner(retired).is_empty())
+        self.settle(&wait).map(|()| true)
     }
 
     /// Waits for the device, and frees all that was waiting for its work.
-    pub(crate) fn settle(&self) -> Result<()> {
-        let capturing = || Error::new(ErrorKind::Capture, "a graph is being captured");
-        Hook::get()?.begin_wait().ok_or_else(capturing)?.for_work_on(self.gpu)?;
-        self.free_retired().map(drop)
+    pub(crate) fn settle(&self, wait: &Wait) -> Result<()> {
+        // If the wait fails, the memory is leaked.
+        let retired = ManuallyDrop::new(self.graph_pools().take_retired());
+        wait.for_work_on(self.gpu)?;
+        drop(ManuallyDrop::into_inner(retired));
+        Ok(())
+    }
+
+    /// Waits for the work before each free so far. Unlike a wait for the device, it ruins no capture.
+    pub(crate) fn wait_for_frees(&self) -> Result<()> {
+        self.free_retired()?;
+        let added = self.pending.added();
+        while self.pending.wait(self.device.driver(), self.pending.freed(), added)? {}
+        self.lanes.all().iter().try_for_each(|lane| lane.stream().synchronize())
     }
 
     /// Releases idle memory, without waiting for any work.

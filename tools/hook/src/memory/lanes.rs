@@ -101,6 +101,10 @@ struct Table {
 }
 
 impl Lanes {
+    pub(crate) fn all(&self) -> Vec<Arc<Lane>> {
+        self.0.read().unwrap_or_else(PoisonError::into_inner).lanes.values().cloned().collect()
+    }
+
     pub(crate) fn serving(&self, device: &Device, program: &ProgramStream) -> Result<Arc<Lane>> {
         let key = program.key;
         if let Some(lane) = self.0.read().unwrap_or_else(PoisonError::into_inner).lanes.get(&key) {

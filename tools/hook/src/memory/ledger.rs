@@ -9,6 +9,7 @@ use cuda_core::Result;
 use cuda_core::driver::sys::{
     CUmemAccess_flags, CUmemAccessDesc, CUmemAllocationProp, CUmemLocation,
 };
+use rangemap::RangeSet;
 
 use super::account::{Charge, Counted};
 use super::backup::Backup;
@@ -268,13 +269,21 @@ impl Ledger {
     pub(crate) unsafe fn unmap(&mut self, address: u64, bytes: usize) -> Result<()> {
         let mut inside = self.mappings_in(address, bytes);
         inside.retain(|&(start, _)| start >= address);
-        let is_asleep =
-            |(_, handle): &(u64, u64)| self.physicals[handle].drivers_handle().is_none();
-        let asleep: usize =
-            inside.iter().filter(|it| is_asleep(it)).map(|it| self.physicals[&it.1].bytes).sum();
-        if asleep != bytes || bytes == 0 {
+        let end =
+            address.checked_add(bytes as u64).filter(|_| bytes > 0).ok_or_else(invalid_value)?;
+        let mut present = RangeSet::from_iter(std::iter::once(address..end));
+        for &(start, handle) in &inside {
+            let physical = &self.physicals[&handle];
+            let mapping = start..start + physical.bytes as u64;
+            match physical.residence {
+                Residence::Awake { .. } => {}
+                Residence::Asleep { .. } if mapping.end > end => return Err(invalid_value()),
+                Residence::Asleep { .. } => present.remove(mapping),
+            }
+        }
+        for part in present {
             // SAFETY: the caller vouches for the range.
-            unsafe { real!(cuMemUnmap(address, bytes))? };
+            unsafe { real!(cuMemUnmap(part.start, (part.end - part.start) as usize))? };
         }
         self.unmaps += 1;
         for (start, handle) in inside {
@@ -315,6 +324,9 @@ impl Ledger {
     }
 
     pub(crate) fn add_peer(&mut self, peer: &'static Gpu) {
+        if self.peers.iter().any(|known| known.is(peer)) {
+            return;
+        }
         self.peers.push(peer);
         for physical in self.physicals.values_mut() {
             physical.open_to(peer);

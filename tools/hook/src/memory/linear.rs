@@ -13,7 +13,7 @@ use super::account::cap_reached;
 use super::charges::Entry;
 use super::ledger::read_write;
 use super::{ArenaKind, Heap, Owner};
-use crate::contexts::Home;
+use crate::contexts::{Home, Wait};
 use crate::failure::contain_and_tell;
 use crate::gpu::Gpu;
 use crate::hook::Hook;
@@ -101,9 +101,10 @@ impl Linear {
         })
     }
 
-    fn noted(self, site: &dyn Display) -> Self {
-        let LinearInfo { home, address, bytes, .. } = self.info;
-        Self { _note: Note::new(home.gpu, address, bytes, site), ..self }
+    /// The record has what counts against the cap, so that a cap which is found from it is enough.
+    fn noted(self, footprint: usize, site: &dyn Display) -> Self {
+        let LinearInfo { home, address, .. } = self.info;
+        Self { _note: Note::new(home.gpu, address, footprint, site), ..self }
     }
 
     /// Whether the hook can back such a request with memory that sleeps.
@@ -119,10 +120,9 @@ impl Linear {
     ) -> Result<Self> {
         if bytes > LARGEST_SMALL {
             let range = MappedRange::new(hook, home, bytes)?;
-            let address = range.reservation.address().as_raw();
-            return Ok(
-                Self::new(home, address, bytes, Backing::Range { _range: range })?.noted(site)
-            );
+            let (address, footprint) = (range.reservation.address().as_raw(), range.mapped);
+            let linear = Self::new(home, address, bytes, Backing::Range { _range: range })?;
+            return Ok(linear.noted(footprint, site));
         }
         let heap = home.gpu.heap()?;
         let buffer =
@@ -142,7 +142,8 @@ impl Linear {
         let footprint = bytes.checked_next_multiple_of(unit).ok_or_else(cap_reached)?;
         let mut address = 0;
         let _entry = Entry::paying_for(home, footprint, || allocate().map(|it| address = it))?;
-        Ok(Self::new(home, address, bytes, Backing::Driver { is_managed, _entry })?.noted(site))
+        Ok(Self::new(home, address, bytes, Backing::Driver { is_managed, _entry })?
+            .noted(footprint, site))
     }
 }
 
@@ -178,8 +179,27 @@ impl MappedRange {
 pub(crate) struct Linears {
     /// By address.
     live: Mutex<BTreeMap<u64, Linear>>,
-    /// Freed during a capture, which the wait for their device would ruin.
-    retired: Mutex<Vec<Linear>>,
+    retired: Mutex<Retired>,
+}
+
+/// Freed during a capture, which the wait for their device would ruin.
+#[derive(Default)]
+struct Retired {
+    linears: Vec<Linear>,
+    added: usize,
+}
+
+/// How many have ever been freed during a capture, and how many of those have been given back.
+pub(crate) struct Retirements {
+    pub(crate) added: usize,
+    pub(crate) freed: usize,
+}
+
+/// After a fault no work runs, so the memory is freed all the same.
+fn free_after(hook: &Hook, wait: &Wait, linears: Vec<Linear>) -> Result<()> {
+    let can_reach =
+        |gpu: &&Gpu| gpu.reaches_peers() || linears.iter().any(|it| it.info.home.gpu.is(gpu));
+    hook.used_gpus().filter(can_reach).try_for_each(|gpu| wait.for_work_on(gpu))
 }
 
 impl Linears {
@@ -204,28 +224,35 @@ impl Linears {
 
     /// Frees it once all work is over, as `cuMemFree` does.
     pub(crate) fn free(&self, hook: &'static Hook, linear: Linear) -> Result<()> {
-        lock(&self.retired).push(linear);
-        self.free_retired(hook)
+        hook.contexts.let_the_queue_go_first();
+        let Some(wait) = hook.begin_wait() else {
+            let mut retired = lock(&self.retired);
+            retired.added += 1;
+            retired.linears.push(linear);
+            return Ok(());
+        };
+        free_after(hook, &wait, vec![linear]).and(self.free_retired(hook))
     }
 
+    pub(crate) fn retirements(&self) -> Retirements {
+        let retired = lock(&self.retired);
+        Retirements { added: retired.added, freed: retired.added - retired.linears.len() }
+    }
+
+    /// Does nothing while a capture is open.
     pub(crate) fn free_retired(&self, hook: &'static Hook) -> Result<()> {
-        if lock(&self.retired).is_empty() {
-            return Ok(());
+        // The lock is kept, so that a thread that finds none left can count on their room.
+        let mut retired = lock(&self.retired);
+        match (!retired.linears.is_empty()).then(|| hook.begin_wait()).flatten() {
+            Some(wait) => free_after(hook, &wait, std::mem::take(&mut retired.linears)),
+            None => Ok(()),
         }
-        let Some(wait) = hook.begin_wait() else { return Ok(()) };
-        let retired = std::mem::take(&mut *lock(&self.retired));
-        let can_reach =
-            |gpu: &&Gpu| gpu.reaches_peers() || retired.iter().any(|it| it.info.home.gpu.is(gpu));
-        // After a fault no work runs, so the memory is freed all the same.
-        let waited = hook.used_gpus().filter(can_reach).try_for_each(|gpu| wait.for_work_on(gpu));
-        drop(wait);
-        waited
     }
 
     /// Frees those of a context that has ended.
     pub(crate) fn remove_all_in(&self, home: Home) {
         let mut ended =
-            Vec::from_iter(lock(&self.retired).extract_if(.., |it| it.info.home == home));
+            Vec::from_iter(lock(&self.retired).linears.extract_if(.., |it| it.info.home == home));
         let mut live = self.live();
         let (gone, kept): (BTreeMap<_, _>, _) =
             std::mem::take(&mut *live).into_iter().partition(|(_, it)| it.info.home == home);

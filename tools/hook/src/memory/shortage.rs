@@ -2,14 +2,19 @@
 
 use std::fmt::Display;
 use std::sync::Once;
+use std::time::{Duration, Instant};
 
 use cuda_core::{Error, ErrorKind, MIB, Result};
 
+use super::account::CapReached;
 use crate::failure::{contain_and_tell, is_full, tell};
 use crate::gpu::Gpu;
 use crate::hook::Hook;
 use crate::record;
 use crate::sleep::turns::{self, Need};
+
+/// A capture that takes longer may be waiting for the thread that needs the memory.
+const CAPTURE_PATIENCE: Duration = Duration::from_secs(5);
 
 impl Hook {
     /// Runs `allocate`. If that runs out of memory, it makes room and tries again.
@@ -25,7 +30,10 @@ impl Hook {
             return outcome;
         }
         let outcome = self.driver.with_relaxed_capture(|| self.try_again(gpu, bytes, allocate))?;
-        if is_full(&outcome) { Err(self.refuse(gpu, bytes, site)) } else { outcome }
+        match &outcome {
+            Err(error) if is_full(&outcome) => Err(self.refuse((gpu, bytes), site, error)),
+            _ => outcome,
+        }
     }
 
     /// For a call in which the driver has run out of memory of its own, which no cap counts.
@@ -48,13 +56,24 @@ impl Hook {
         bytes: usize,
         mut allocate: impl FnMut() -> Result<T>,
     ) -> Result<T> {
+        let retirements = self.linears.retirements();
         self.trim(gpu)?;
         let mut outcome = allocate();
         let could_fit = bytes <= gpu.account.cap().unwrap_or(usize::MAX);
         // Stream-ordered memory is idle only once the work before its free has run.
         if is_full(&outcome)
             && could_fit
-            && gpu.existing_heap().is_some_and(|it| it.has_idle_memory() && it.settle().is_ok())
+            && let Some(heap) = gpu.existing_heap().filter(|heap| heap.has_idle_memory())
+        {
+            heap.wait_for_frees()?;
+            self.trim(gpu)?;
+            outcome = allocate();
+        }
+        // What was freed during a capture is given back only between captures.
+        if is_full(&outcome)
+            && could_fit
+            && self.linears.retirements().added > retirements.freed
+            && let Some(_between_captures) = self.begin_wait_by(Instant::now() + CAPTURE_PATIENCE)
         {
             self.trim(gpu)?;
             outcome = allocate();
@@ -82,11 +101,19 @@ impl Hook {
 
     /// Many programs free their caches and go on, so only the first refusal is told.
     #[cold]
-    fn refuse(&'static self, gpu: &'static Gpu, bytes: usize, site: &dyn Display) -> Error {
+    fn refuse(
+        &'static self,
+        (gpu, bytes): (&'static Gpu, usize),
+        site: &dyn Display,
+        error: &Error,
+    ) -> Error {
         static FIRST: Once = Once::new();
         let account = &gpu.account;
+        // An arena gives an error of its own, and a pool grows by more than it is asked for.
+        let is_at_cap = error.downcast_ref::<CapReached>().is_some()
+            || account.room() < bytes.saturating_add(2 * MIB);
         let cause = match account.cap() {
-            Some(cap) if account.room() < bytes.saturating_add(2 * MIB) => {
+            Some(cap) if is_at_cap => {
                 let shared = if account.room() < account.room_alone() {
                     ", with its other processes"
                 } else {
@@ -101,7 +128,7 @@ impl Hook {
             bytes.div_ceil(MIB),
             gpu.ordinal(),
             account.reserved.now() / MIB,
-            record::note_refusal(gpu, bytes, site),
+            record::note_refusal(self, gpu, bytes, site),
         );
         FIRST.call_once(|| {
             tell(&message);

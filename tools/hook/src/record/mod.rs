@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock};
 
 pub(crate) use call_site::CallSite;
+use cuda_core::driver::MemoryInfo;
 use cuda_core::record::{History, with_tag};
 use cuda_core::{
     Allocation, Budget, Buffer, Deallocate, DevicePtr, Error, ErrorKind, MIB, MemoryKind,
@@ -127,12 +128,30 @@ impl Drop for Note {
     }
 }
 
+/// Refuses every request, with what the device itself has free. That tells a cap from a full device.
+struct Refusing(Option<MemoryInfo>);
+
+impl MemoryResource for Refusing {
+    fn allocate(&self, stream: &Stream, bytes: NonZeroUsize) -> Result<Allocation> {
+        Budget::new(Elsewhere(DevicePtr::NULL), 0).allocate(stream, bytes).map_err(|error| {
+            let Some(mut report) = error.out_of_memory().cloned() else { return error };
+            report.device = self.0;
+            report.into()
+        })
+    }
+}
+
 /// Puts a refused request in the record, and gives a line for each of the largest holders.
-pub(crate) fn note_refusal(gpu: &'static Gpu, bytes: usize, site: &dyn Display) -> String {
+pub(crate) fn note_refusal(
+    hook: &Hook,
+    gpu: &'static Gpu,
+    bytes: usize,
+    site: &dyn Display,
+) -> String {
     let mut lines = String::new();
     let Some(heap) = recording_heap(gpu) else { return lines };
-    let (nothing, bytes) =
-        (Budget::new(Elsewhere(DevicePtr::NULL), 0), bytes.min(isize::MAX as usize));
+    let memory = hook.contexts_on(gpu).ok().and_then(|all| all.first()?.memory_info().ok());
+    let (nothing, bytes) = (Refusing(memory), bytes.min(isize::MAX as usize));
     let refusal = with_tag(site, || nothing.alloc::<u8>(heap.unordered_stream(), bytes)).err();
     let holders = refusal.as_ref().and_then(Error::out_of_memory).map(|report| &report.holders[..]);
     for holder in holders.unwrap_or_default().iter().take(LISTED_HOLDERS) {

@@ -40,6 +40,10 @@ pub(super) fn check(hook: &Hook) -> Result<()> {
         smi::free_memory(gpu).ok_or_else(unknown)?;
         lock(&KNOWN).push(gpu.ordinal());
     }
+    // The driver's checkpoint would hang.
+    if hook.charges.has_array_without_memory() {
+        return Err(refusal("the program has a sparse array, or one with deferred mapping"));
+    }
     let mut is_shared = hook.ledger().has_shared_memory() || crate::calls::has_imported();
     for linear in hook.linears.live().values() {
         match linear.backing {

@@ -8,9 +8,8 @@ use ferrule_control::{Failure, SleepOptions, State};
 
 use super::Cause;
 use crate::failure::{contain, tell};
-use crate::gate::{self, Class};
 use crate::hook::Hook;
-use crate::process;
+use crate::{gate, process};
 
 /// A program that has had no work for this long gives way to one that needs its memory.
 const GRACE: Duration = Duration::from_millis(20);
@@ -62,7 +61,7 @@ pub(crate) fn give_way(hook: &'static Hook) -> Result<bool> {
 
 fn sleep_if_idle_for(hook: &'static Hook, time: Duration) -> Result<bool> {
     // A thread that waits for the GPU is not idle either.
-    if gate::idle_time() < time || gate::is_occupied(Class::Query) {
+    if gate::idle_time() < time || gate::is_in_use() {
         return Ok(false);
     }
     let releases_context = hook.settings.idle_job().is_some_and(|job| job.releases_context);

@@ -8,7 +8,7 @@ pub(crate) mod turns;
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Condvar, Mutex, MutexGuard, Once, PoisonError};
+use std::sync::{Condvar, Mutex, MutexGuard, Once, PoisonError, TryLockError};
 use std::time::{Duration, Instant};
 
 use checkpoint::Checkpoint;
@@ -23,14 +23,15 @@ use crate::gate::{self, Class};
 use crate::hook::Hook;
 use crate::lock;
 use crate::process::{self, ThreadNumber};
-use crate::tags::Discards;
+use crate::tags::{self, Discards};
 
 /// How often a call that waits looks for room, or for the process's exit.
 const RECHECK: Duration = Duration::from_millis(50);
 /// For frees that are in progress as a wake begins.
 const UPKEEP_PATIENCE: Duration = Duration::from_secs(60);
 
-static SLEEPER: Mutex<Sleeper> = Mutex::new(Sleeper { asleep: None, is_final: false });
+static SLEEPER: Mutex<Sleeper> =
+    Mutex::new(Sleeper { asleep: None, is_final: false, found_no_room: None });
 static CHANGED: Condvar = Condvar::new();
 /// Copies, which can be read during a sleep or a wake.
 static STATE: Mutex<State> = Mutex::new(State::Awake);
@@ -67,6 +68,8 @@ struct Sleeper {
     asleep: Option<Asleep>,
     /// The process is exiting, so no more sleeps begin.
     is_final: bool,
+    /// When a call last did. Threads that all kept looking would leave other programs no turn.
+    found_no_room: Option<Instant>,
 }
 
 pub(crate) fn state() -> State {
@@ -135,6 +138,8 @@ pub(crate) fn attempt(
         _ if discards => Until::Asked((cause == Cause::Call).then(ThreadNumber::this)),
         _ => Until::Work,
     };
+    // Asleep already, it loses nothing, but would stay so for a tag that it does not have.
+    tags::check(&options.discard)?;
     let plan = match state() {
         State::Awake if discards => {
             Some((hook.ledger().generation(), Discards::plan(&options.discard)?))
@@ -143,7 +148,11 @@ pub(crate) fn attempt(
     };
     let mut sleeper = match cause {
         // The holder may be waiting for the program that asks for this sleep.
-        Cause::Idleness => SLEEPER.try_lock().map_err(|_| Failure::Busy)?,
+        Cause::Idleness => match SLEEPER.try_lock() {
+            Ok(sleeper) => sleeper,
+            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
+            Err(TryLockError::WouldBlock) => return Err(Failure::Busy),
+        },
         _ => lock(&SLEEPER),
     };
     if sleeper.is_final {
@@ -213,10 +222,12 @@ impl Sleeper {
         until: Until,
         confirm: impl FnOnce() -> bool,
     ) -> Result<(), Failure<Error>> {
+        let wait = hook.begin_wait().ok_or(Failure::Busy)?;
         for gpu in hook.used_gpus() {
-            gpu.existing_heap().map(|heap| heap.settle()).transpose()?;
+            gpu.existing_heap().map(|heap| heap.settle(&wait)).transpose()?;
             hook.trim(gpu)?;
         }
+        drop(wait);
         let prepared = hook.ledger().prepare(hook, discards)?;
         if !confirm() {
             return Err(Failure::Busy);
@@ -309,7 +320,12 @@ pub(crate) fn wait_at_gate(class: Class) -> Result<()> {
     let hook = Hook::get()?;
     let mut sleeper = lock(&SLEEPER);
     while let Some(asleep) = sleeper.asleep.as_ref().filter(|_| !gate::admits(class)) {
+        let is_too_soon = sleeper.found_no_room.is_some_and(|then| then.elapsed() < RECHECK);
         let outcome = match (asleep.until, class) {
+            _ if is_too_soon && !process::is_exiting() => {
+                sleeper = wait_for_change(sleeper);
+                continue;
+            }
             (Until::Work, Class::Work) => change(&mut sleeper, |sleeper| sleeper.wake(hook)),
             _ if process::is_exiting() => {
                 return Err(refused("a call at exit", CUresult::CUDA_ERROR_DEINITIALIZED));
@@ -329,7 +345,7 @@ pub(crate) fn wait_at_gate(class: Class) -> Result<()> {
             // To most programs a launch that fails is fatal.
             Err(error) if error.kind() == ErrorKind::OutOfMemory && !process::is_exiting() => {
                 TOLD.call_once(|| tell(format_args!("{error}; its work waits until there is")));
-                sleeper = wait_for_change(sleeper);
+                sleeper.found_no_room = Some(Instant::now());
             }
             outcome => return outcome,
         }

@@ -6,7 +6,7 @@ use std::sync::Mutex;
 use std::sync::mpsc::{self, Receiver};
 use std::time::Instant;
 
-use cuda_core::{Error, ErrorKind, Result};
+use cuda_core::{Error, ErrorKind, Result, Version};
 use ferrule_control::Failure;
 
 use crate::failure::io_error;
@@ -41,7 +41,11 @@ pub(super) fn reach(hook: &'static Hook, deadline: Instant) -> Result<(), Failur
     /// An earlier attempt's wait, which has outlasted it.
     static UNFINISHED: Mutex<Option<Receiver<Result<()>>>> = Mutex::new(None);
     let left = || deadline.saturating_duration_since(Instant::now());
-    if hook.contexts.is_any_capturing() || !gate::close(Class::Upkeep, deadline) {
+    let captures_ended = hook.begin_wait_by(deadline).ok_or(Failure::Busy)?;
+    gate::hold_back(Class::Upkeep);
+    // A call in progress may be waiting for it.
+    drop(captures_ended);
+    if !gate::close(Class::Upkeep, deadline) {
         return Err(Failure::Busy);
     }
     let mut unfinished = lock(&UNFINISHED);
@@ -50,8 +54,14 @@ pub(super) fn reach(hook: &'static Hook, deadline: Instant) -> Result<(), Failur
     {
         return Err(Failure::Busy);
     }
-    // The driver's wait has no time limit, so another thread makes it.
     let wait = hook.begin_wait().ok_or(Failure::Busy)?;
+    // A wait that outlasts this attempt holds captures back, and the work may be waiting for one.
+    if hook.driver.require("polling a context", Version::new(12, 5)).is_ok()
+        && !wait.poll_until(deadline)?
+    {
+        return Err(Failure::Busy);
+    }
+    // The driver's wait has no time limit, so another thread makes it.
     let (sender, receiver) = mpsc::channel();
     let report = move || {
         let waited = wait.for_all_work();

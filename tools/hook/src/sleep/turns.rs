@@ -7,6 +7,7 @@ use std::cell::Cell;
 use std::fs::File;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, Weak};
 use std::thread::{self, ScopedJoinHandle};
 use std::time::{Duration, Instant};
 
@@ -17,6 +18,7 @@ use rustix::fs::{FlockOperation, flock};
 use crate::failure::is_full;
 use crate::gpu::Gpu;
 use crate::hook::Hook;
+use crate::lock;
 use crate::process::{Private, without_signals};
 
 /// After this, the holder is taken to be stopped.
@@ -28,16 +30,32 @@ const POLL: Duration = Duration::from_micros(500);
 const SLACK: usize = 8 * MIB;
 
 static HAS_GIVEN_UP: AtomicBool = AtomicBool::new(false);
+/// The lock that one of our threads has alone. The others join it, since it may be waiting for an
+/// arena that they are growing.
+static ALONE: Mutex<Weak<Locked>> = Mutex::new(Weak::new());
 
 thread_local! {
     static HAS_TURN: Cell<bool> = const { Cell::new(false) };
 }
 
+/// The file, while this process has a lock on it.
+struct Locked(Private<File>);
+
+impl Drop for Locked {
+    fn drop(&mut self) {
+        _ = flock(&*self.0, FlockOperation::Unlock);
+    }
+}
+
 /// The lock, unless this thread had it already or could not get it.
-pub(crate) struct Turn(Option<Private<File>>);
+pub(crate) struct Turn {
+    locked: Option<Arc<Locked>>,
+    is_alone: bool,
+}
 
 impl Turn {
     fn take(hook: &Hook, operation: FlockOperation) -> Self {
+        let is_alone = operation == FlockOperation::NonBlockingLockExclusive;
         let open = || {
             let path = hook.folder.as_ref()?.path().join("turn");
             let file = Private::new(File::options().append(true).create(true).open(path).ok()?);
@@ -45,6 +63,9 @@ impl Turn {
             let since = Instant::now();
             let patience = if HAS_GIVEN_UP.load(Relaxed) { Duration::ZERO } else { LOCK_PATIENCE };
             while let Err(error) = flock(&*file, operation) {
+                if let Some(own) = lock(&ALONE).upgrade().filter(|_| !is_alone) {
+                    return Some(own);
+                }
                 if error != rustix::io::Errno::WOULDBLOCK || since.elapsed() >= patience {
                     HAS_GIVEN_UP.store(true, Relaxed);
                     return None;
@@ -52,18 +73,26 @@ impl Turn {
                 thread::sleep(POLL);
             }
             HAS_GIVEN_UP.store(false, Relaxed);
-            HAS_TURN.set(true);
-            Some(file)
+            Some(Arc::new(Locked(file)))
         };
-        Self(if HAS_TURN.get() { None } else { open() })
+        let locked = if HAS_TURN.get() { None } else { open() };
+        if let Some(locked) = &locked {
+            HAS_TURN.set(true);
+            if is_alone {
+                *lock(&ALONE) = Arc::downgrade(locked);
+            }
+        }
+        Self { locked, is_alone }
     }
 }
 
 impl Drop for Turn {
     fn drop(&mut self) {
-        if let Some(file) = &self.0 {
-            _ = flock(&**file, FlockOperation::Unlock);
+        if self.locked.is_some() {
             HAS_TURN.set(false);
+            if self.is_alone {
+                *lock(&ALONE) = Weak::new();
+            }
         }
     }
 }
@@ -147,7 +176,7 @@ pub(crate) fn make_room<T>(
     mut attempt: impl FnMut(&Room<'_>) -> Result<T>,
 ) -> Result<T> {
     let turn = Turn::take(hook, FlockOperation::NonBlockingLockExclusive);
-    let is_ours = turn.0.is_some() || hook.folder.is_none();
+    let is_ours = turn.locked.is_some() || hook.folder.is_none();
     let (mut candidates, mut slack) = (candidates(hook), 0);
     loop {
         let mut lacking = Vec::from_iter(needs.iter().map(|need| {

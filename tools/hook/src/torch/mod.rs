@@ -227,10 +227,8 @@ extern "C" fn ferrule_torch_empty_cache() {
     for heap in heaps().filter(|_| sleep::state() == State::Awake) {
         _ = contain_and_tell(|| {
             let _pass = gate::enter(Class::Upkeep)?;
-            match heap.settle() {
-                Err(error) if error.kind() == ErrorKind::Capture => Ok(0),
-                settled => settled.and_then(|()| heap.trim(|_| true)),
-            }
+            let Some(wait) = Hook::get()?.begin_wait() else { return Ok(0) };
+            heap.settle(&wait).and_then(|()| heap.trim(|_| true))
         });
     }
 }

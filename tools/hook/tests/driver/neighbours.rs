@@ -54,9 +54,16 @@ impl Drop for Visit {
     }
 }
 
+/// As the real NVML does, during a checkpoint.
+fn wait_while_locked() {
+    // SAFETY: the count is writable.
+    _ = unsafe { crate::cuDeviceGetCount(&mut 0) };
+}
+
 #[unsafe(no_mangle)]
 #[allow(non_snake_case)]
 extern "C" fn nvmlInit_v2() -> c_uint {
+    wait_while_locked();
     0
 }
 
@@ -80,8 +87,7 @@ extern "C" fn nvmlDeviceGetComputeRunningProcesses_v3(
     out: Option<&mut [usize; 3]>,
 ) -> c_uint {
     const INSUFFICIENT_SIZE: c_uint = 7;
-    // SAFETY: the count is writable. As the real NVML does, this waits while the process is locked.
-    _ = unsafe { crate::cuDeviceGetCount(&mut 0) };
+    wait_while_locked();
     *count = 1;
     let Some(out) = out else { return INSUFFICIENT_SIZE };
     *out = [process::id() as usize, MACHINE.usage().device_memory, 0];

@@ -2,13 +2,17 @@
 
 use std::ptr::null_mut;
 
-use cuda_core::driver::sys::{CUDA_ARRAY_DESCRIPTOR, CUarray_format, CUlimit, CUresult};
+use cuda_core::driver::sys::{
+    CUDA_ARRAY_DESCRIPTOR, CUarray_format, CUlimit, CUmemAllocationHandleType, CUmemAllocationType,
+    CUmemLocation, CUmemLocationType, CUmemPoolProps, CUresult,
+};
 use cuda_core::driver::{Context, ContextFlags, PhysicalMemory, PhysicalProperties};
 use cuda_core::{HandleTypes, Location, MIB, MemoryResource, NumaNode, Pool};
 use cuda_test_utils::require;
 
 use crate::program::*;
-use crate::support::{is_simulated, run, simulated};
+use crate::support::place::simulated;
+use crate::support::{is_simulated, run};
 
 /// `take` gets 40 MiB, or is refused. There is room for one of those, again once `give_back` has run.
 fn assert_capped<T>(take: impl Fn() -> Result<T, CUresult>, give_back: impl Fn(T)) {
@@ -112,6 +116,40 @@ fn the_programs_own_pools_exportable_or_not() {
                 },
             );
         }
+    });
+}
+
+#[test]
+fn a_pool_that_would_grow_past_the_cap_is_told_so() {
+    let finished = run(CAP, || {
+        let (device, _held) = (open(0), malloc(40 * MIB));
+        let pool = Pool::builder(&device).cap(64 * MIB).exportable(HandleTypes::FILE_DESCRIPTOR);
+        pool.build().unwrap().alloc::<u8>(&device.new_stream().unwrap(), MIB).unwrap_err();
+    });
+    assert!(finished.stderr.contains("its cap is reached"), "{}", finished.stderr);
+}
+
+#[test]
+fn a_destroyed_pool_until_its_last_allocation_is_freed() {
+    run(CAP, || {
+        open(0);
+        let properties = CUmemPoolProps {
+            allocType: CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
+            handleTypes: CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
+            location: CUmemLocation::new(CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, 0),
+            maxSize: 64 * MIB,
+            ..Default::default()
+        };
+        let take = || {
+            let (mut pool, mut address) = (null_mut(), 0);
+            // uncapped-pool-ok: its properties have a cap
+            assert_eq!(cu!(cuMemPoolCreate(&mut pool, &properties)), SUCCESS);
+            let code = cu!(cuMemAllocFromPoolAsync(&mut address, 40 * MIB, pool, LEGACY.handle()));
+            LEGACY.synchronize();
+            assert_eq!(cu!(cuMemPoolDestroy(pool)), SUCCESS);
+            made(code, address)
+        };
+        assert_capped(take, free);
     });
 }
 

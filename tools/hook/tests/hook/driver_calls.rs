@@ -187,7 +187,10 @@ fn a_linked_hook_leaves_its_own_frames_out_of_a_record() {
         ferrule_hook::write_record().unwrap();
         let trace = Trace::from_path(format!("run-{}.csv", std::process::id())).unwrap();
         let site = trace.holders_at_peak().remove(0).site.unwrap();
-        assert!(site.contains("try_alloc at ") && site.contains("program.rs:"), "{site}");
+        assert!(
+            site.contains("try_alloc at ") && crate::support::is_at(&site, "program.rs:"),
+            "{site}"
+        );
         assert_eq!(trace.peak_live(), 2 * MIB);
     });
 }

@@ -3,6 +3,7 @@
 
 mod cap;
 mod captures;
+mod crowd;
 mod driver_calls;
 mod program;
 mod sleep;

@@ -1,18 +1,23 @@
 //! The gate, and what a sleep keeps.
 
 use std::ffi::{CStr, c_char};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use cuda_core::driver::sys::CUresult;
+use cuda_core::driver::sys::{
+    CUDA_ARRAY3D_DEFERRED_MAPPING, CUDA_ARRAY3D_DESCRIPTOR, CUarray_format, CUresult,
+};
+use cuda_core::driver::{Mapping, Reservation};
 use cuda_core::{Access, HandleTypes, MIB};
 use cuda_test_utils::{Latch, require};
 use fastrand::Rng;
 use ferrule_hook::{ErrorKind, SleepContents, sleep, sleep_discarding, wake, with_tag};
 
 use crate::program::*;
-use crate::support::{is_simulated, run, simulated};
+use crate::support::place::simulated;
+use crate::support::{is_simulated, run};
 
 /// Starts `work` on device 0, and sees that it does not finish by itself.
 fn blocked<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> JoinHandle<T> {
@@ -140,7 +145,8 @@ fn work_that_waits_for_a_later_call_does_not_deadlock_a_sleep() {
         let (held, other) = (device.new_stream().unwrap(), device.new_stream().unwrap());
         let (output, latch) = (malloc(1024), Latch::hold(&held));
         let sleeper = blocked(|| sleep(SleepContents::Save));
-        Raw::from(&other).fill(output, 6);
+        let other = Raw::from(&other);
+        other.capture(|| other.fill(output, 6))(other);
         latch.release();
         sleeper.join().unwrap().unwrap();
         LEGACY.assert_holds(output, 6);
@@ -196,6 +202,43 @@ fn exported_memory_stays_awake() {
         let refusal = command("sleep release-context");
         assert!(refusal.ends_with("shares memory with another"), "{refusal}");
         private.export().unwrap();
+    });
+}
+
+#[test]
+fn one_call_unmaps_what_is_asleep_and_what_is_shared() {
+    run(&[], || {
+        let context = open(0).context().clone();
+        let range = Arc::new(Reservation::reserve(&context, 6 * MIB, 0, None).unwrap());
+        for index in 0..3 {
+            let memory = physical(2 * MIB, HandleTypes::FILE_DESCRIPTOR).unwrap();
+            drop((index == 1).then(|| memory.export().unwrap()));
+            std::mem::forget(Mapping::map(&range, index * 2 * MIB, &memory).unwrap());
+        }
+        sleep(SleepContents::Save).unwrap();
+        let start = range.address().as_raw();
+        assert_eq!(cu!(cuMemUnmap(start, MIB)), CUresult::CUDA_ERROR_INVALID_VALUE);
+        assert_eq!(cu!(cuMemUnmap(start, 6 * MIB)), SUCCESS);
+        wake().unwrap();
+        Mapping::map(&range, 0, &physical(6 * MIB, HandleTypes::empty()).unwrap()).unwrap();
+    });
+}
+
+#[test]
+fn an_array_with_deferred_mapping_keeps_the_context() {
+    run(&[], || {
+        open(0);
+        let shape = CUDA_ARRAY3D_DESCRIPTOR {
+            Width: 64,
+            Height: 64,
+            Depth: 0,
+            Format: CUarray_format::CU_AD_FORMAT_FLOAT,
+            NumChannels: 1,
+            Flags: CUDA_ARRAY3D_DEFERRED_MAPPING,
+        };
+        assert_eq!(cu!(cuArray3DCreate_v2(&mut std::ptr::null_mut(), &shape)), SUCCESS);
+        let refusal = command("sleep release-context");
+        assert!(refusal.ends_with("deferred mapping") && !is_asleep(), "{refusal}");
     });
 }
 

@@ -2,6 +2,7 @@
 
 pub(crate) mod place;
 
+use std::backtrace::Backtrace;
 use std::env;
 use std::path::PathBuf;
 
@@ -27,7 +28,7 @@ impl Finished {
 pub(crate) fn run(variables: &[(&str, &str)], program: impl FnOnce()) -> Finished {
     if env::var_os(CHILD).is_some() {
         program();
-        assert_eq!(simulated::<extern "C" fn() -> usize>("findings").map_or(0, |count| count()), 0);
+        assert_eq!(place::findings(), 0);
         println!("{FINISHED}");
         std::process::exit(0);
     }
@@ -40,11 +41,8 @@ pub(crate) fn run(variables: &[(&str, &str)], program: impl FnOnce()) -> Finishe
     Finished { stderr, place }
 }
 
-/// One of the simulated driver's own functions, of type `T`.
-pub(crate) fn simulated<T: Copy>(name: &str) -> Option<T> {
-    // SAFETY: the driver is safe to load, and each caller names the function's type.
-    unsafe {
-        let driver = std::mem::ManuallyDrop::new(libloading::Library::new("libcuda.so.1").unwrap());
-        driver.get::<T>(format!("simulated_{name}")).ok().map(|function| *function)
-    }
+/// Whether `site` is at that file or line, as far as this build's debug information can tell.
+pub(crate) fn is_at(site: &str, place: &str) -> bool {
+    let has_lines = Backtrace::force_capture().to_string().contains("support/mod.rs:");
+    site.contains(if has_lines { place } else { "+0x" })
 }

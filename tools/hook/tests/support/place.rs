@@ -22,6 +22,20 @@ pub(crate) fn is_simulated() -> bool {
         || TestDriver::from_env().unwrap().machine().is_some()
 }
 
+/// One of the simulated driver's own functions, of type `T`.
+pub(crate) fn simulated<T: Copy>(name: &str) -> Option<T> {
+    // SAFETY: the driver is safe to load, and each caller names the function's type.
+    unsafe {
+        let driver = std::mem::ManuallyDrop::new(libloading::Library::new("libcuda.so.1").unwrap());
+        driver.get::<T>(format!("simulated_{name}")).ok().map(|function| *function)
+    }
+}
+
+/// How many races and other faults it has found in this process.
+pub(crate) fn findings() -> usize {
+    simulated::<extern "C" fn() -> usize>("findings").map_or(0, |count| count())
+}
+
 pub(crate) struct Place(TempDir);
 
 impl Place {

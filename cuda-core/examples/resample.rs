@@ -4,7 +4,6 @@
 //! nearest to the new size.
 
 use std::error::Error;
-use std::process::ExitCode;
 
 use cuda_core::{Array, ArrayViewMut, Grid, Kernel, Program, Sampler, Stream, Texture};
 use cuda_test_utils::TestDriver;
@@ -29,15 +28,7 @@ const NEW_LEVEL: f32 = 1.5;
 /// A weight has 8 bits, in each of two dimensions, and channels run from 0 to 1.
 const TOLERANCE: f32 = 2.0 / 256.0;
 
-fn main() -> ExitCode {
-    if let Err(error) = run() {
-        eprintln!("resample: {error}");
-        return ExitCode::FAILURE;
-    }
-    ExitCode::SUCCESS
-}
-
-fn run() -> Result<(), Box<dyn Error>> {
+fn main() -> Result<(), Box<dyn Error>> {
     let driver = TestDriver::from_env()?;
     println!("{}", driver.describe()?);
     let device = driver.open(0)?;

@@ -3,7 +3,6 @@
 //! The host queues one replay, and hears nothing until the answer is there.
 
 use std::error::Error;
-use std::process::ExitCode;
 
 use cuda_core::{Graph, Grid, Program};
 use cuda_test_utils::TestDriver;
@@ -25,15 +24,7 @@ const LEN: usize = 10_000;
 const MOST_SWEEPS: u32 = 1000;
 const TOLERANCE: f32 = 1e-5;
 
-fn main() -> ExitCode {
-    if let Err(error) = run() {
-        eprintln!("solver: {error}");
-        return ExitCode::FAILURE;
-    }
-    ExitCode::SUCCESS
-}
-
-fn run() -> Result<(), Box<dyn Error>> {
+fn main() -> Result<(), Box<dyn Error>> {
     let driver = TestDriver::from_env()?;
     println!("{}", driver.describe()?);
     let device = driver.open(0)?;

@@ -3,7 +3,6 @@
 //! Neither side is a multiple of the tile. The maps clip those edges, so the kernel has no bounds.
 
 use std::error::Error;
-use std::process::ExitCode;
 
 use cuda_core::{Grid, Kernel, Program, Stream, Swizzle, TensorMap};
 use cuda_test_utils::TestDriver;
@@ -53,15 +52,7 @@ const COLUMNS: usize = 333;
 const PITCHES: (usize, usize) = (336, 1008);
 const UNTOUCHED: u32 = u32::MAX;
 
-fn main() -> ExitCode {
-    if let Err(error) = run() {
-        eprintln!("transpose: {error}");
-        return ExitCode::FAILURE;
-    }
-    ExitCode::SUCCESS
-}
-
-fn run() -> Result<(), Box<dyn Error>> {
+fn main() -> Result<(), Box<dyn Error>> {
     let driver = TestDriver::from_env()?;
     println!("{}", driver.describe()?);
     let device = driver.open(0)?;

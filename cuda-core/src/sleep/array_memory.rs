@@ -221,13 +221,9 @@ impl ArrayMemory {
                 })??;
             }
             // SAFETY: the array has memory, and nothing else uses it yet.
-            self.copy_all(
-                entered,
-                staging,
-                &state.levels,
-                &state.saved,
-                |queue, region, host| unsafe { queue.raw().copy_to_array(host, region) },
-            )?;
+            let copy =
+                |queue: &Queue, region, host| unsafe { queue.raw().copy_to_array(host, region) };
+            self.copy_all(entered, staging, &state.levels, &state.saved, copy)?;
             state.saved = Arc::default();
             Ok(())
         })

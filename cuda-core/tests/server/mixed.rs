@@ -5,7 +5,7 @@
 use std::panic::resume_unwind;
 use std::thread;
 
-use cuda_core::{MemoryResource, Result};
+use cuda_core::{Device, MIB, MemoryResource, PagePool, Result, VirtualBuffer};
 use cuda_test_utils::sim::{LeakKind, Machine};
 use fastrand::Rng;
 use rstest::rstest;
@@ -27,6 +27,15 @@ fn held(machine: &Machine) -> (usize, Vec<LeakKind>) {
     });
     objects.sort_unstable();
     (machine.usage().device_memory, objects)
+}
+
+/// A device makes a stream when it first zeroes a used page, which one round may never need.
+fn reuse_a_page(device: &Device) -> Result<()> {
+    let (stream, pages) = (device.new_stream()?, PagePool::builder(device).cap(2 * MIB).build()?);
+    for _ in 0..2 {
+        VirtualBuffer::<u8>::builder(&stream).page_pool(&pages).build()?.grow(1)?;
+    }
+    Ok(())
 }
 
 fn run_round(engine: &Engine, threads: usize, seeds: &mut Rng) -> Result<()> {
@@ -56,6 +65,7 @@ fn all_features_together_keep_the_data_right_and_give_everything_back(
     let (server, mut seeds) = (Server::start()?, Rng::with_seed(seed));
     let Server { rig, device, kernels, .. } = &server;
     let engine = Engine::new(rig, device, kernels, server.other_api(threads), threads, scale)?;
+    reuse_a_page(device)?;
     let mut held_after_a_round = || {
         run_round(&engine, threads, &mut seeds)?;
         server.device.trim()?;

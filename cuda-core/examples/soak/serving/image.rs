@@ -27,7 +27,7 @@ pub(crate) struct Image {
 enum Texels {
     /// The words are in its last level.
     Array {
-        array: Array<u32>,
+        array: Box<Array<u32>>,
         is_remappable: bool,
     },
     Buffer(TextureBuffer<u32>),
@@ -60,11 +60,11 @@ impl Images {
                 let at = [(index % WIDTH) as f32 + 0.5, (index / WIDTH) as f32 + 0.5, 0.0];
                 texture.sample(at, 0.0)[0].to_bits()
             };
-            let words = Vec::from_iter((0..launch.threads() as usize).map(texel));
+            let words = Vec::from_iter((0..launch.threads()).map(texel));
             launch.write(launch.address(1), &words);
         });
         driver.register_kernel("store_texels", |launch| {
-            let words = launch.read::<u32>(launch.address(1), launch.threads() as usize);
+            let words = launch.read::<u32>(launch.address(1), launch.threads());
             let texels = launch.surface(launch.param(0));
             launch.write(texels, &words);
         });
@@ -86,7 +86,7 @@ impl Images {
                 let builder = builder.levels(levels).writable().budget(&self.budget);
                 let is_remappable = choice < 5;
                 let array = if is_remappable { builder.remappable() } else { builder }.build()?;
-                Texels::Array { array, is_remappable }
+                Texels::Array { array: Box::new(array), is_remappable }
             }
         };
         Ok(Image { texels, maker: self.clone() })

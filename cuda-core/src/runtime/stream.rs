@@ -251,6 +251,7 @@ impl Stream {
     }
 
     /// Runs `work` at this point in this stream, on one that is in no partition.
+    #[cfg(target_os = "linux")]
     pub(crate) fn outside_partition(&self, work: impl FnOnce(&Stream) -> Result<()>) -> Result<()> {
         if self.queue().green().is_none() {
             return work(self);

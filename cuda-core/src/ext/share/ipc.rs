@@ -22,6 +22,10 @@ impl Owner for DeferredDrop<ImportedMemory> {
         Blocking::AsPromised
     }
 
+    fn is_shared(&self) -> bool {
+        true
+    }
+
     fn free(self: Arc<Self>, _: Freed<'_>) -> Result<()> {
         Ok(())
     }

@@ -55,7 +55,12 @@ impl<T> Pending<T> {
         let Ticket { timeline, epoch } = ticket;
         let new_lane = Lane { timeline, items: VecDeque::new() };
         let items = &mut self.0.entry(new_lane.timeline.id()).or_insert(new_lane).items;
-        items.insert(items.partition_point(|&(earlier, _)| earlier <= epoch), (epoch, item));
+        let is_earlier = |(earlier, _): &(Epoch, T)| *earlier <= epoch;
+        if items.back().is_none_or(is_earlier) {
+            items.push_back((epoch, item));
+        } else {
+            items.insert(items.partition_point(is_earlier), (epoch, item));
+        }
     }
 
     /// The last item of a stream, which now waits for `epoch` too.

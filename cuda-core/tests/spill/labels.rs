@@ -44,6 +44,22 @@ fn an_error_names_the_budget_that_refused(stream: Fixture<Stream>) -> Result<()>
 }
 
 #[rstest]
+fn an_error_gives_the_remedy_for_its_mistake(stream: Fixture<Stream>) -> Result<()> {
+    let root = Budget::new(stream.device().clone(), 1000);
+    let job = root.reserve(200)?;
+    let _rows = job.alloc::<u8>(&stream, 150)?;
+    for (error, reason, remedy) in [
+        (root.reserve(1001).unwrap_err(), "more than its whole cap", "smaller pieces"),
+        (root.reserve(900).unwrap_err(), "the budget is spent", "drop some buffers"),
+        (at_once(job.alloc_async::<u8>(&stream, 99)).unwrap_err(), "reservation is spent", "grow"),
+    ] {
+        let message = error.to_string();
+        assert!(message.contains(reason) && message.contains(remedy), "{message}");
+    }
+    Ok(())
+}
+
+#[rstest]
 fn a_pressure_callback_is_told_the_budget_and_may_fail(stream: Fixture<Stream>) {
     let query = Budget::new(stream.device().clone(), 1000).child(10).label("q17");
     let memory = OnPressure::fallible(query, |pressure| {

@@ -135,14 +135,7 @@ fn a_cycle_through_two_children_is_found(stream: Fixture<Stream>) -> Result<()> 
     let (left, right) = (root.child(100), root.child(100));
     let cross = async |kept: &Budget<Device>, wanted: &Budget<Device>| {
         let _kept = kept.reserve_async(100).await?;
-        // Lets the other task take its own.
-        let mut has_yielded = false;
-        let pause = |_: &mut std::task::Context<'_>| match std::mem::replace(&mut has_yielded, true)
-        {
-            true => std::task::Poll::Ready(()),
-            false => std::task::Poll::Pending,
-        };
-        std::future::poll_fn(pause).await;
+        until_nudged().await;
         wanted.reserve_async(100).await.map(drop)
     };
     let [mut first, mut second] = [cross(&left, &right), cross(&right, &left)].map(Task::waiting);

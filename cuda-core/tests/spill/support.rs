@@ -161,6 +161,12 @@ impl<'a, T> Task<'a, T> {
     }
 }
 
+/// Lets other tasks run, until its own is [nudged](Task::nudge).
+pub(crate) async fn until_nudged() {
+    let mut polls = [Poll::Pending].into_iter();
+    std::future::poll_fn(|_| polls.next().unwrap_or(Poll::Ready(()))).await
+}
+
 pub(crate) const FOREVER: Duration = Duration::from_secs(60);
 
 /// Runs the tasks as they are woken, until one of them ends. Returns its index too.

@@ -117,18 +117,34 @@ fn a_full_reservation_waits_only_for_the_jobs_inside_it(stream: Fixture<Stream>)
 }
 
 #[test]
-fn streams_that_hold_buffers_and_all_wait_for_more_do_not_hang() -> Result<()> {
+fn tasks_that_hold_buffers_and_all_wait_for_more_do_not_hang() -> Result<()> {
     let engine = Engine::new(2, 8, 0)?;
     let (budget, parts) = (&engine.budget, engine.pieces(4)?);
     let (left, right) = (&engine.stream, engine.stream.device().new_stream()?);
-    let _first = at_once(parts[0].get(budget, left))?;
-    let second = at_once(parts[1].get(budget, &right))?;
-    let third = Task::waiting(parts[2].get(budget, left));
-    assert_eq!(cause(at_once(parts[3].get(budget, &right))), Deadlock);
-    drop(second);
-    let _third = third.finish()?;
-    assert_eq!(cause(at_once(budget.alloc_async::<u8>(left, 1))), Deadlock);
+    let mut last = Task::waiting(async {
+        let _second = parts[1].get(budget, &right).await?;
+        until_nudged().await;
+        parts[3].get(budget, &right).await.map(drop)
+    });
+    let first = Task::waiting(async {
+        let _both = (parts[0].get(budget, left).await?, parts[2].get(budget, left).await?);
+        Result::Ok(budget.alloc_async::<u8>(left, 1).await)
+    });
+    last.nudge();
+    assert_eq!(cause(last.run().unwrap()), Deadlock);
+    assert_eq!(cause(first.finish()?), Deadlock);
     Ok(())
+}
+
+#[test]
+fn a_task_waits_for_a_buffer_that_another_has_got_for_the_same_stream() -> Result<()> {
+    let engine = Engine::new(1, 8, 0)?;
+    let (budget, parts) = (&engine.budget, engine.pieces(2)?);
+    let mut reader = Task::new(parts[0].get(budget, &engine.stream));
+    let read = reader.run().unwrap()?;
+    let waiter = Task::waiting(parts[1].get(budget, &engine.stream));
+    drop(read);
+    waiter.finish().map(drop)
 }
 
 #[test]

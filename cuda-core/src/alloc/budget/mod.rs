@@ -286,7 +286,7 @@ impl<R: MemoryResource> Budget<R> {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn spend(charge: Charge<'_>, holding: Arc<Holding>, allocation: Allocation) -> Allocation {
     let bytes = charge.keep();
     holding.note_taken(bytes);

@@ -210,7 +210,8 @@ impl<'a> Request<'a> {
                 }
             }
         }
-        let verdict = BudgetVerdict { cause, label: refusal.level.label(), holders };
+        let (label, is_reservation) = (refusal.level.label(), refusal.level.has_one_holder());
+        let verdict = BudgetVerdict { cause, label, holders, is_reservation };
         let Some(gpu) = self.stream.map(Stream::gpu) else { return shortage.over_budget(verdict) };
         gpu.enter().map_or_else(|error| error, |it| gpu.over_budget(&it, shortage, verdict))
     }

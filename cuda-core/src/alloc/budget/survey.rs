@@ -111,8 +111,7 @@ impl Survey {
                 shares.insert(id, Share { id, bytes, levels, pulse, keepers, takers });
             }
             shares.entry(id).and_modify(|share| {
-                share.keepers.extend(held.taker.clues_of_memory(None));
-                share.keepers.extend(held.taker.stream.map(Clue::Stream));
+                share.keepers.extend(held.taker.clues_of_task());
                 share.keepers.push(Clue::Reservation(held.through.id()));
             });
         }

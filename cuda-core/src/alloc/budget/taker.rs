@@ -27,7 +27,10 @@ pub(crate) struct Taker {
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Clue {
+    /// One of an executor's, which may move between threads.
     Task(TaskKey),
+    /// A `block_on` may make a waker for each call, whose address another thread soon has.
+    TaskOn(TaskKey, ThreadKey),
     Stream(StreamId),
     Reservation(AccountId),
     Thread(ThreadKey),
@@ -59,23 +62,30 @@ impl Taker {
         poll_fn(move |context| Poll::Ready(Self::of_poll(context, &stream, stream))).await
     }
 
+    pub(super) fn clues_of_task(self) -> impl Iterator<Item = Clue> {
+        self.task.into_iter().flat_map(move |task| {
+            let anywhere = match self.blocks_thread {
+                true => Clue::BlockedThread(self.thread),
+                false => Clue::Task(task),
+            };
+            [Clue::TaskOn(task, self.thread), anywhere]
+        })
+    }
+
     pub(super) fn clues_of_request(self) -> Clues {
         let mut clues: Clues = smallvec![Clue::Thread(self.thread)];
         clues.push(self.stream.map_or(Clue::ThreadOnly(self.thread), Clue::Stream));
-        clues.extend(self.task.map(Clue::Task));
-        clues.extend(self.blocks_thread.then_some(Clue::BlockedThread(self.thread)));
+        clues.extend(self.clues_of_task());
         clues
     }
 
     /// `awaiter` is the last task to have awaited anything of the stream's.
     pub(super) fn clues_of_memory(self, awaiter: Option<TaskKey>) -> Clues {
-        let blocked = Clue::BlockedThread(self.thread);
         match (self.task, self.stream) {
-            (Some(task), _) if self.blocks_thread => smallvec![Clue::Task(task), blocked],
-            (Some(task), _) => smallvec![Clue::Task(task)],
+            (Some(_), _) => self.clues_of_task().collect(),
             (None, Some(stream)) => {
                 let task = awaiter.map_or(Clue::ThreadOnly(self.thread), Clue::Task);
-                smallvec![task, Clue::Stream(stream), blocked]
+                smallvec![task, Clue::Stream(stream), Clue::BlockedThread(self.thread)]
             }
             (None, None) => smallvec![Clue::Thread(self.thread)],
         }

@@ -94,10 +94,13 @@ pub(crate) struct BudgetVerdict {
     pub(crate) label: Option<Arc<str>>,
     /// What a wait was for, by the label of the budget that it was taken from.
     pub(crate) holders: Vec<(Option<Arc<str>>, usize)>,
+    /// Whether it is one job's reservation, which only that job can make room in.
+    pub(crate) is_reservation: bool,
 }
 
 impl BudgetVerdict {
     pub(crate) fn apply(self, report: OutOfMemory) -> OutOfMemory {
-        OutOfMemory { cause: self.cause, budget: self.label, awaited: self.holders, ..report }
+        let Self { cause, label: budget, holders: awaited, is_reservation } = self;
+        OutOfMemory { cause, budget, awaited, is_reservation, ..report }
     }
 }

@@ -58,6 +58,7 @@ pub struct OutOfMemory {
     pub memory_holders: Vec<MemoryHolder>,
     pub(crate) processes: OtherProcesses,
     pub(crate) awaited: Vec<(Option<Arc<str>>, usize)>,
+    pub(crate) is_reservation: bool,
 }
 
 impl OutOfMemory {
@@ -78,6 +79,7 @@ impl OutOfMemory {
             memory_holders: Vec::new(),
             processes: OtherProcesses::default(),
             awaited: Vec::new(),
+            is_reservation: false,
         }
     }
 
@@ -95,6 +97,12 @@ impl OutOfMemory {
                 "synchronise the streams on which buffers were dropped, then try again"
             }
             Cause::CapReached => "drop some buffers, or raise the cap",
+            Cause::BudgetReached | Cause::Deadlock if self.is_reservation => {
+                "reserve more bytes, grow the reservation, or drop some of what it holds"
+            }
+            Cause::BudgetReached if self.is_over_cap() => {
+                "work in smaller pieces, or raise the budget"
+            }
             Cause::BudgetReached => "drop some buffers or reservations, or raise the budget",
             Cause::Deadlock => {
                 "let go of what this task holds and start again, or reserve all that it needs at once; \
@@ -124,6 +132,10 @@ impl OutOfMemory {
         }
     }
 
+    fn is_over_cap(&self) -> bool {
+        self.usage.cap.is_some_and(|cap| self.requested > cap)
+    }
+
     fn write_headline(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { resource, requested, .. } = *self;
         let reason = match self.cause {
@@ -134,6 +146,10 @@ impl OutOfMemory {
                 return write!(f, "; the largest free range is {}", Size(left));
             }
             Cause::CapReached => "its cap is reached",
+            Cause::BudgetReached if self.is_over_cap() => "that is more than its whole cap",
+            Cause::BudgetReached | Cause::Deadlock if self.is_reservation => {
+                "the reservation is spent"
+            }
             Cause::BudgetReached => "the budget is spent",
             Cause::Deadlock => "all that hold the budget are waiting for more",
             Cause::Stalled => "those that hold the budget neither use it nor let go",

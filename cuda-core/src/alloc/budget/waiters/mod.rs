@@ -223,10 +223,10 @@ impl Queues {
                 *totals.entry(level.id()).or_default() += bytes;
             }
         };
-        let mut streams = FxHashSet::default();
+        let mut tasks = FxHashSet::default();
         let mut reservations = FxHashSet::default();
         for waiter in waiters {
-            streams.extend(waiter.taker.stream);
+            tasks.extend(waiter.taker.clues_of_task().map(|task| (waiter.taker.stream, task)));
             if let Some(reservation) = &waiter.growing
                 && let Some(parent) = reservation.reserved_from()
                 && reservations.insert(reservation.id())
@@ -235,8 +235,11 @@ impl Queues {
             }
         }
         let mut entries = FxHashSet::default();
-        for ((stream, _), held) in &self.holds {
-            let is_stuck = streams.contains(stream) || reservations.contains(&held.through.id());
+        for held in self.holds.values() {
+            // Tasks may share a stream, and the futures of one task may have a stream each.
+            let is_waiting = |task| tasks.contains(&(held.taker.stream, task));
+            let is_stuck = held.taker.clues_of_task().any(is_waiting)
+                || reservations.contains(&held.through.id());
             if is_stuck && entries.insert(held.entry) {
                 add(&held.charged_to, held.bytes);
             }

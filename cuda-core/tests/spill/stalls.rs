@@ -1,5 +1,6 @@
 //! Waits that only time shows to be hopeless, and those that look like them.
 
+use std::cell::Cell;
 use std::sync::{Barrier, mpsc};
 use std::thread;
 use std::time::Duration;
@@ -133,12 +134,14 @@ fn of_sixteen_threads_that_wait_for_each_other_one_fails(stream: Fixture<Stream>
 fn a_cycle_through_two_children_is_found(stream: Fixture<Stream>) -> Result<()> {
     let root = budget(&stream);
     let (left, right) = (root.child(100), root.child(100));
+    let both_hold = Cell::new(false);
     let cross = async |kept: &Budget<Device>, wanted: &Budget<Device>| {
         let _kept = kept.reserve_async(100).await?;
-        until_nudged().await;
+        until(&both_hold).await;
         wanted.reserve_async(100).await.map(drop)
     };
     let [mut first, mut second] = [cross(&left, &right), cross(&right, &left)].map(Task::waiting);
+    both_hold.set(true);
     for task in [&mut first, &mut second] {
         task.nudge();
         task.assert_waits();

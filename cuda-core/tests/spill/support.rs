@@ -1,3 +1,4 @@
+use std::cell::Cell;
 use std::fmt::Debug;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -161,10 +162,9 @@ impl<'a, T> Task<'a, T> {
     }
 }
 
-/// Lets other tasks run, until its own is [nudged](Task::nudge).
-pub(crate) async fn until_nudged() {
-    let mut polls = [Poll::Pending].into_iter();
-    std::future::poll_fn(|_| polls.next().unwrap_or(Poll::Ready(()))).await
+/// Lets other tasks run, until the flag is set and its own is [nudged](Task::nudge).
+pub(crate) async fn until(flag: &Cell<bool>) {
+    std::future::poll_fn(|_| if flag.get() { Poll::Ready(()) } else { Poll::Pending }).await
 }
 
 pub(crate) const FOREVER: Duration = Duration::from_secs(60);

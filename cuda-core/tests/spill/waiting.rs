@@ -1,5 +1,7 @@
 //! Awaited reservations and allocations.
 
+use std::cell::Cell;
+
 use cuda_core::OutOfMemoryCause::{BudgetReached, Deadlock};
 use cuda_core::{Budget, Device, MemoryResource, Result, Spillable, Stream, Tier};
 use cuda_test_utils::{Fixture, block_on, stream};
@@ -116,20 +118,31 @@ fn a_full_reservation_waits_only_for_the_jobs_inside_it(stream: Fixture<Stream>)
     Ok(())
 }
 
+#[rstest]
+fn a_producer_inside_a_reservation_waits_through_a_child(stream: Fixture<Stream>) -> Result<()> {
+    let batches = budget(&stream).reserve(500)?.child(500);
+    let sent = at_once(batches.alloc_async::<u8>(&stream, 300))?;
+    let producer = Task::waiting(batches.alloc_async::<u8>(&stream, 300));
+    drop(sent);
+    producer.finish().map(drop)
+}
+
 #[test]
 fn tasks_that_hold_buffers_and_all_wait_for_more_do_not_hang() -> Result<()> {
     let engine = Engine::new(2, 8, 0)?;
     let (budget, parts) = (&engine.budget, engine.pieces(4)?);
     let (left, right) = (&engine.stream, engine.stream.device().new_stream()?);
+    let both_hold = Cell::new(false);
     let mut last = Task::waiting(async {
         let _second = parts[1].get(budget, &right).await?;
-        until_nudged().await;
+        until(&both_hold).await;
         parts[3].get(budget, &right).await.map(drop)
     });
     let first = Task::waiting(async {
         let _both = (parts[0].get(budget, left).await?, parts[2].get(budget, left).await?);
-        Result::Ok(budget.alloc_async::<u8>(left, 1).await)
+        Result::<_>::Ok(budget.alloc_async::<u8>(left, 1).await)
     });
+    both_hold.set(true);
     last.nudge();
     assert_eq!(cause(last.run().unwrap()), Deadlock);
     assert_eq!(cause(first.finish()?), Deadlock);

@@ -98,7 +98,8 @@ impl OutOfMemory {
             }
             Cause::CapReached => "drop some buffers, or raise the cap",
             Cause::BudgetReached | Cause::Deadlock if self.is_reservation => {
-                "reserve more bytes, grow the reservation, or drop some of what it holds"
+                "reserve more bytes, grow the reservation, or drop some of what it holds; to wait for \
+                 other tasks to do that, allocate from a `child` of it"
             }
             Cause::BudgetReached if self.is_over_cap() => {
                 "work in smaller pieces, or raise the budget"

@@ -34,6 +34,7 @@ impl fmt::Debug for Error {
 }
 
 #[derive(Debug, thiserror::Error)]
+#[expect(clippy::large_enum_variant, reason = "`Error` boxes it")]
 enum Cause {
     #[error("{0}")]
     Driver(#[source] cuda_driver::Error),

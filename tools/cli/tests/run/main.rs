@@ -18,6 +18,7 @@ use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use place::Place;
+use rustix::process::{Pid, WaitId, WaitIdOptions, waitid};
 use serde_json::Value;
 
 const MIB: u64 = 1 << 20;
@@ -168,7 +169,8 @@ impl Puppet {
     /// Without reaping it, which would close its input.
     fn kill(&mut self) {
         self.process.kill().unwrap();
-        eventually(|| fs::read_link(format!("/proc/{}/exe", self.pid())).is_err());
+        let options = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+        waitid(WaitId::Pid(Pid::from_child(&self.process)), options).unwrap();
     }
 }
 

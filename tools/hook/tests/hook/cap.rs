@@ -142,7 +142,6 @@ fn a_destroyed_pool_until_its_last_allocation_is_freed() {
         };
         let take = || {
             let (mut pool, mut address) = (null_mut(), 0);
-            // uncapped-pool-ok: its properties have a cap
             assert_eq!(cu!(cuMemPoolCreate(&mut pool, &properties)), SUCCESS);
             let code = cu!(cuMemAllocFromPoolAsync(&mut address, 40 * MIB, pool, LEGACY.handle()));
             LEGACY.synchronize();

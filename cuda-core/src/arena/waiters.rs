@@ -162,7 +162,10 @@ impl<'a> Waiting<'a> {
     /// until a thread in the queue has been served. `work` is all that might make room.
     pub(super) fn streams_to_follow(&mut self, work: &[Ticket]) -> &[StreamId] {
         if work.iter().all(Ticket::is_held_by_flag) {
-            self.note_rivals(work.iter().map(Ticket::stream));
+            // `work` names one stream for each block, and a block may have more users.
+            let all = self.arena.lock().parked.all_work();
+            let held = work.iter().chain(all.iter().filter(|it| it.is_held_by_flag()));
+            self.note_rivals(held.map(Ticket::stream));
         }
         let state = self.arena.lock();
         let giving_way = state.waiters.queue.iter().filter(|waiter| waiter.is_giving_way);

@@ -142,7 +142,7 @@ impl DeviceState {
         let call = || call(self.context(entered));
         let outcome = call().or_else(|first| {
             let short = first.kind() == cuda_driver::ErrorKind::OutOfMemory;
-            let may_drain = short && self.shared().await_flag_holds(entered, resource).is_ok();
+            let may_drain = short && self.await_flag_holds(entered, resource).is_ok();
             if !(may_drain && self.drain(entered).unwrap_or(false)) {
                 return Err(first);
             }

@@ -7,14 +7,14 @@
 //! | A call that reports figures: [`DriverState::settle`] | Those that could be in them | Waits |
 //! | A request that is about to be refused: [`DriverState::await_drops`] | All, after their work | Waits |
 
-use std::cell::Cell;
+use std::cell::{Cell, LazyCell};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use super::{
-    DeferredDrop, DriverState, Entered, PATIENCE, Pending, Teardown, Ticket, push_weak,
+    Blocking, DeferredDrop, DriverState, Entered, PATIENCE, Pending, Teardown, Ticket, push_weak,
     wait_for_all,
 };
 use crate::base::{FairRwLock, Mutex, Rank, RwGuard, close_late, holds_lock};
@@ -69,6 +69,8 @@ trait Deferred: Send {
 
     fn is_held_up(&self, entered: &Entered) -> bool;
 
+    fn blocking(&self) -> Blocking;
+
     fn frees_memory(&self) -> bool;
 }
 
@@ -79,7 +81,11 @@ impl<T: Teardown> Deferred for DeferredDrop<T> {
     }
 
     fn is_held_up(&self, entered: &Entered) -> bool {
-        T::is_held_up(self, entered) || self.state().device_wait_is_held(entered, self.blocking())
+        T::is_held_up(self, entered)
+    }
+
+    fn blocking(&self) -> Blocking {
+        T::blocking(self)
     }
 
     fn frees_memory(&self) -> bool {
@@ -249,7 +255,13 @@ impl DriverState {
             let _collector = queue.collector.exclusive();
             let waiting = std::mem::take(&mut queue.values.lock().waiting);
             work.extend(waiting.tickets_of(|value| value.frees_memory()));
-            queue.values.lock().waiting = waiting;
+            let mut values = queue.values.lock();
+            values.waiting = waiting;
+            let has_held_up = !values.held_up.is_empty();
+            drop(values);
+            if has_held_up {
+                work.extend(self.flag_holds().iter().filter_map(|hold| hold.end()));
+            }
         }
         work
     }
@@ -268,10 +280,13 @@ impl DriverState {
             let QueuedDrops { new, mut waiting, held_up } =
                 std::mem::take(&mut *queue.values.lock());
             let mut still_held_up = Vec::new();
+            let has_flag_hold = LazyCell::new(|| self.has_flag_hold(entered));
             for value in waiting.take_not_pending(entered).into_iter().chain(held_up).chain(new) {
                 if let Some(work) = value.pending_work(entered) {
                     waiting.push(work, value);
-                } else if value.is_held_up(entered) {
+                } else if value.is_held_up(entered)
+                    || (value.blocking() == Blocking::OnDevice && *has_flag_hold)
+                {
                     still_held_up.push(value);
                 } else {
                     let frees_memory = value.frees_memory();

@@ -172,15 +172,14 @@ impl Timeline {
     }
 
     fn depend_from(&self, epoch: Epoch, work: impl IntoIterator<Item = Arc<Fallible>>) {
-        if self.dependencies.inherits_none.load(Relaxed) {
-            return;
-        }
+        let inherits_none = self.dependencies.inherits_none.load(Relaxed);
+        let work = work.into_iter().filter(|work| !inherits_none || work.is_flag_hold());
         let mut list = self.dependencies.list.lock();
         // Work ends roughly in order, so this keeps the list short at little cost.
         while let Some(first) = list.first_entry().filter(|it| it.get().1.has_succeeded()) {
             first.remove();
         }
-        for work in work.into_iter().filter(|work| !work.is_reported.load(Relaxed)) {
+        for work in work.filter(|work| !work.is_reported.load(Relaxed)) {
             list.entry(work.id).or_insert((epoch, work));
         }
         self.dependencies.has_any.store(!list.is_empty(), Release);

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use super::{DriverState, Entered, Fallible, PATIENCE, Ticket};
+use super::{DeviceState, DriverState, Entered, Fallible, PATIENCE, Ticket};
 use crate::base::{Backoff, Error, ErrorKind, Mutex, Rank, Result};
 
 /// Those of all a driver's streams. Some may have ended.
@@ -55,9 +55,24 @@ impl DriverState {
         list.clone()
     }
 
-    /// Call before `what`, in which the driver waits for the whole device.
+    /// Whether any stream is held now.
+    pub(super) fn has_flag_hold(&self, entered: &Entered) -> bool {
+        self.flag_holds().iter().any(|hold| hold.still_holds(entered))
+    }
+
+    /// Call before `what`, in which the driver may wait for every device.
     pub(crate) fn await_flag_holds(&self, entered: &Entered, what: &str) -> Result<()> {
         self.flag_holds().iter().try_for_each(|hold| outlast(entered, hold, what))
+    }
+}
+
+impl DeviceState {
+    /// Call before `what`, in which the driver waits for this whole device.
+    pub(crate) fn await_flag_holds(&self, entered: &Entered, what: &str) -> Result<()> {
+        if !self.shared().may_have_flag_holds() {
+            return Ok(());
+        }
+        self.timelines().iter().try_for_each(|it| it.ticket().await_flag_holds(entered, what))
     }
 }
 
@@ -66,9 +81,10 @@ impl Ticket {
         self.flag_holds().next().is_some()
     }
 
-    /// Call while waiting for the work. Says whether a flag has held it for too long to go on.
-    pub(super) fn is_stuck(&self) -> bool {
-        self.flag_holds().any(|hold| is_overdue(&hold))
+    /// Call while waiting for the work. Says whether a flag has held it for too long to go on. Only the
+    /// oldest hold is timed, so a flag that keeps counting is waited for.
+    pub(super) fn is_stuck(&self, entered: &Entered) -> bool {
+        self.flag_holds().find(|hold| hold.still_holds(entered)).is_some_and(|it| is_overdue(&it))
     }
 
     /// Call before `what` waits for the work.

@@ -20,7 +20,7 @@ impl DeviceState {
     ) -> Result<()> {
         DeferredCalls::refuse("taking access away")?;
         let finish = || {
-            self.shared().await_flag_holds(entered, "taking access away")?;
+            self.await_flag_holds(entered, "taking access away")?;
             let problem = "access cannot be taken from a device while it is capturing a graph";
             self.synchronize(entered)?
                 .then_some(())

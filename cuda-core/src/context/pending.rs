@@ -184,7 +184,7 @@ pub(crate) fn wait_briefly(entered: &Entered, tickets: &[Ticket]) -> Result<bool
             }
         }
         if !tickets.is_empty() {
-            let stuck = tickets.iter().filter(|ticket| ticket.is_stuck()).count();
+            let stuck = tickets.iter().filter(|ticket| ticket.is_stuck(entered)).count();
             if stuck == tickets.len() {
                 return Err(held_by_flag("an allocation at the cap"));
             }
@@ -209,7 +209,7 @@ pub(crate) fn wait_for_all(
     tickets.retain(|ticket| ticket.mark().is_ok());
     Backoff::until(|| {
         tickets.retain(|ticket| ticket.poll(entered).is_ok_and(|has_finished| !has_finished));
-        tickets.iter().all(Ticket::is_stuck)
+        tickets.iter().all(|ticket| ticket.is_stuck(entered))
             || start.elapsed() >= patience
             || TimeSlice::check(&tickets).is_err()
     });

@@ -97,12 +97,7 @@ impl DriverState {
                 break;
             }
         }
-        self.device_wait_is_held(entered, value.blocking())
-    }
-
-    pub(super) fn device_wait_is_held(&self, entered: &Entered, blocking: Blocking) -> bool {
-        blocking == Blocking::OnDevice
-            && self.flag_holds().iter().any(|hold| hold.still_holds(entered))
+        value.blocking() == Blocking::OnDevice && self.has_flag_hold(entered)
     }
 }
 
@@ -116,10 +111,6 @@ pub(crate) struct DeferredDrop<T: Teardown> {
 impl<T: Teardown> DeferredDrop<T> {
     pub(crate) fn new(state: &Arc<DriverState>, value: T) -> Self {
         Self { value: Some(value), state: state.clone() }
-    }
-
-    pub(super) fn state(&self) -> &DriverState {
-        &self.state
     }
 
     pub(super) fn driver(&self) -> &Driver {

@@ -37,6 +37,12 @@ impl<V: Send + Sync + 'static> Owner for Bound<V> {
         if self.release == Release::InDrop { FreeWhen::Idle } else { FreeWhen::AtOnce }
     }
 
+    fn note_new_user(&self, stream: &Stream) {
+        if let Some(memory) = &self.memory {
+            memory.note_new_user(stream);
+        }
+    }
+
     fn free(self: Arc<Self>, freed: Freed<'_>) -> Result<()> {
         let Self { objects, release, memory } =
             Arc::into_inner(self).expect("only its allocation has it");

@@ -27,7 +27,7 @@ impl Device {
     /// printf buffer that a kernel has already used. If the device has no room, even once idle memory
     /// has been released, the error is [`ErrorKind::OutOfMemory`](crate::ErrorKind::OutOfMemory).
     pub fn set_limit(&self, limit: Limit, bytes: usize) -> Result<usize> {
-        self.gpu().shared().await_flag_holds(&self.gpu().enter()?, "setting a limit")?;
+        self.gpu().await_flag_holds(&self.gpu().enter()?, "setting a limit")?;
         // The driver may wait too, which would ruin an open capture.
         self.synchronize()?;
         let need = match limit {

@@ -1,8 +1,11 @@
 //! What the thread that is to release a flag may do while a stream waits on it.
 
+use std::thread;
+use std::time::Duration;
+
 use cuda_core::{
-    Arena, Buffer, Device, ErrorKind, Flag, Graph, Limit, MIB, MemoryResource, PinnedCache,
-    PlainDevice, PlainPinned, Pool, Result, SleepContents, Stream, VirtualBuffer,
+    Arena, Budget, Buffer, Device, ErrorKind, Flag, Graph, Limit, MIB, MemoryResource, PinnedCache,
+    PlainDevice, PlainPinned, Pool, Result, SleepContents, SpillStore, Stream, VirtualBuffer,
 };
 use cuda_test_utils::kernels::PTX;
 use cuda_test_utils::sim::Machine;
@@ -199,5 +202,98 @@ fn calls_that_must_outlast_the_wait_are_refused_in_the_end(stream: Fixture<Strea
     arena.sleep(SleepContents::Save).and_then(|()| arena.wake())?;
     cache.alloc::<u32>(&other, MIB)?;
     assert_eq!(stream.download(&words)?, [7; 4]);
+    Ok(())
+}
+
+#[rstest]
+fn a_virtual_buffer_is_not_remapped_behind_the_wait(stream: Fixture<Stream>) -> Result<()> {
+    let mut words = VirtualBuffer::<u32>::builder(&stream).build()?;
+    words.grow(4)?;
+    let flag = Flag::new(stream.device())?;
+    stream.wait_until(&flag, 1)?;
+    stream.fill(&mut words, 7)?;
+
+    assert_refused(words.sleep(SleepContents::Save), ErrorKind::InUse, "held by a flag");
+    assert_refused(words.shrink(4), ErrorKind::InUse, "held by a flag");
+    assert_refused(words.decommit(..), ErrorKind::InUse, "held by a flag");
+
+    flag.store(1);
+    assert_eq!(stream.download(&words)?, [7; 4]);
+    Ok(())
+}
+
+/// The driver learns that a free has run only when its stream is synchronised.
+#[rstest]
+fn a_pool_may_be_dropped_whose_frees_came_before_the_wait(stream: Fixture<Stream>) -> Result<()> {
+    let pool = Pool::builder(stream.device()).cap(64 * MIB).build()?;
+    let flag = Flag::new(stream.device())?;
+    drop(pool.alloc::<u32>(&stream, 4 * MIB)?);
+    stream.wait_until(&flag, 1)?;
+    drop(pool);
+    flag.store(1);
+    stream.device().synchronize()
+}
+
+#[test]
+fn another_device_is_not_held() -> Result<()> {
+    let rig = Rig::simulated(Machine::builder().devices(2).build());
+    let (stream, other) = (rig.device().new_stream()?, rig.open(1)?);
+    let flag = hold_with(&stream, &mut stream.alloc(4)?)?;
+    other.load_ptx(PTX)?;
+    other.set_limit(Limit::Stack, 2048)?;
+    other.new_stream()?.signal(&flag, 1)?;
+    stream.synchronize()
+}
+
+#[rstest]
+fn a_request_at_the_cap_waits_for_a_drop_that_was_put_off(stream: Fixture<Stream>) -> Result<()> {
+    let (budget, other) = (Budget::new(PlainDevice::new(), MIB), stream.device().new_stream()?);
+    let bytes = budget.alloc::<u8>(&other, MIB)?;
+    let flag = hold_with(&stream, &mut stream.alloc(4)?)?;
+    drop(bytes);
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            thread::sleep(Duration::from_millis(200));
+            flag.store(1);
+        });
+        budget.alloc::<u8>(&other, MIB).map(drop)
+    })
+}
+
+/// Together the waits outlast the patience for one.
+#[rstest]
+fn a_flag_that_keeps_counting_fails_no_request(stream: Fixture<Stream>) -> Result<()> {
+    const STEPS: u32 = 12;
+    let (device, other) = (stream.device(), stream.device().new_stream()?);
+    let (flag, cache) = (Flag::new(device)?, PinnedCache::new(device, 4 * MIB));
+    let mut pinned = cache.alloc::<u32>(&stream, MIB)?;
+    stream.fill(&mut pinned, 0)?;
+    (1..=STEPS).try_for_each(|step| stream.wait_until(&flag, step))?;
+    stream.fill(&mut pinned, 7)?;
+    drop(pinned);
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            for step in 1..=STEPS {
+                thread::sleep(Duration::from_millis(500));
+                flag.store(step);
+            }
+        });
+        cache.alloc::<u32>(&other, MIB).map(drop)
+    })
+}
+
+/// The store's copy is held too, though it is on a stream of its own.
+#[rstest]
+fn a_spill_of_what_the_held_stream_writes_does_not_block(stream: Fixture<Stream>) -> Result<()> {
+    let (device, other) = (stream.device(), stream.device().new_stream()?);
+    let store = SpillStore::builder(device).pinned(16 * MIB).build()?;
+    let budget = store.budget(capped(device)?, 4 * MIB);
+    let mut words = budget.alloc::<u32>(&stream, MIB)?;
+    let flag = hold_with(&stream, &mut words)?;
+    let spilled = budget.spillable(words, 0)?;
+    drop(budget.alloc::<u32>(&other, MIB)?);
+    flag.store(1);
+    let words = pollster::block_on(spilled.get(&budget, &other))?;
+    assert_eq!(other.download(words.slice(..2)?)?, [7; 2]);
     Ok(())
 }

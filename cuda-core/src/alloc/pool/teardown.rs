@@ -29,7 +29,10 @@ pub(super) struct DroppedPool {
 
 impl Teardown for DroppedPool {
     fn blocking(&self) -> Blocking {
-        if self.is_lent { Blocking::OnDevice } else { Blocking::OnOwnWork }
+        // A stream that has freed its memory may have to be synchronised, with its later work.
+        let is_held =
+            self.frees.iter().any(|(_, it)| it.queue.timeline().ticket().is_held_by_flag());
+        if self.is_lent || is_held { Blocking::OnDevice } else { Blocking::OnOwnWork }
     }
 
     fn pending_work(&self, entered: &Entered) -> Option<Ticket> {

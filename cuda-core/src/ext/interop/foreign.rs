@@ -93,7 +93,7 @@ impl<T: Pod> ForeignBorrow<'_, T> {
         )));
         // The memory cannot be leaked, since it is not ours. So when in doubt, the host waits.
         if in_graph || ordered.is_err() {
-            resource.wait_until_unused(&self.stream.gpu().enter()?)?;
+            resource.wait_to_give_back(&self.stream.gpu().enter()?)?;
         }
         ordered
     }

@@ -16,6 +16,8 @@ enum Purpose {
     HostUse,
     /// The memory will be taken away, so work that was queued through its address counts too.
     Remapping,
+    /// Likewise, by its lender. That cannot be refused, so it waits for a flag too.
+    GivingBack,
 }
 
 impl Resource {
@@ -50,7 +52,7 @@ impl Resource {
         let mut kept = None;
         let tracked = self.lock();
         let mut earlier: Tickets = tracked.accesses.conflicting(usage).cloned().collect();
-        if purpose == Purpose::Remapping && self.is_exposed() {
+        if purpose != Purpose::HostUse && self.is_exposed() {
             earlier.push(tracked.home.timeline().ticket());
         }
         let conflicts_with_replays = tracked.conflicts_with_replays(usage);
@@ -61,6 +63,10 @@ impl Resource {
                 ReplayLock::of(self.origin()).begin(Work::Direct(uses, None), || Ok(()))?;
             kept = Some(keep(guard));
             earlier.extend(replays);
+        }
+        if purpose == Purpose::Remapping {
+            let what = "a change of the memory's mapping";
+            earlier.iter().try_for_each(|work| work.await_flag_holds(entered, what))?;
         }
         if !earlier.is_empty() {
             earlier.iter().try_for_each(|work| work.wait(entered))?;
@@ -78,6 +84,11 @@ impl Resource {
     /// replays off it too, block it first.
     pub(crate) fn wait_until_unused(&self, entered: &Entered) -> Result<()> {
         self.wait_and_then(entered, Use::Write, Purpose::Remapping, drop).map(drop)
+    }
+
+    /// Like [`Resource::wait_until_unused`], however long a flag holds the work.
+    pub(crate) fn wait_to_give_back(&self, entered: &Entered) -> Result<()> {
+        self.wait_and_then(entered, Use::Write, Purpose::GivingBack, drop).map(drop)
     }
 
     /// Runs `work` while no queued work uses the memory, which the caller has borrowed mutably. Other

@@ -67,7 +67,7 @@ impl DeviceState {
         &self,
         image: &[u8],
     ) -> Result<DeferredDrop<Arc<cuda_driver::Module>>> {
-        self.shared().await_flag_holds(&self.enter()?, "loading a module")?;
+        self.await_flag_holds(&self.enter()?, "loading a module")?;
         // SAFETY: passed on to the caller.
         let load = |context: &_| unsafe { cuda_driver::Module::load_image(context, image) };
         Ok(self.deferred_drop(Arc::new(self.with_recovery(Need::unknown("a module"), load)?)))

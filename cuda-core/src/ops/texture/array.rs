@@ -238,7 +238,7 @@ impl<T: Texel> SleepingMemory for Array<T> {
     fn wait_until_unused(&self, entered: &Entered) -> Result<()> {
         if !self.parts.memory.is_remappable {
             // The driver waits for the whole device to destroy it.
-            self.staging().gpu().shared().await_flag_holds(entered, "an array's sleep")?;
+            self.staging().gpu().await_flag_holds(entered, "an array's sleep")?;
         }
         self.resource().wait_until_unused(entered)
     }

@@ -192,6 +192,15 @@ impl Reserved {
     }
 }
 
+/// An arena may go with chunks still mapped, and the cap outlives it.
+impl Drop for Reserved {
+    fn drop(&mut self) {
+        if self.own > 0 {
+            self.refund(self.own);
+        }
+    }
+}
+
 impl ArenaInner {
     /// Has the other arenas under the cap release about `bytes`, and says whether they released any.
     /// If they have nothing idle, it waits up to `patience` for work that still uses freed memory.

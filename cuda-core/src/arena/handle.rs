@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use super::state::{ArenaInner, ArenaState};
+use super::state::{ArenaInner, ArenaState, Mode};
 use super::{Heap, HeapSlot, StreamHeaps};
 use crate::context::{Gate, Progress, Teardown};
 
@@ -101,7 +101,8 @@ impl Teardown for Shrink {}
 
 impl Drop for Shrink {
     fn drop(&mut self) {
-        if self.0.lock().borrowers.iter().next().is_some() {
+        // Whoever is looking for room under a pool's cap may keep the pool a little longer.
+        if self.0.mode == Mode::GraphPool || self.0.lock().borrowers.iter().next().is_some() {
             self.0.trim_in_drop();
         }
     }

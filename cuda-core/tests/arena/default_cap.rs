@@ -172,3 +172,21 @@ fn a_graph_pool_with_no_cap_shares_it_and_wakes_into_idle_memory() -> Result<()>
     assert_eq!(held(device)?, CAP);
     Ok(())
 }
+
+#[rstest]
+fn a_dropped_graph_pool_gives_its_share_back(
+    #[values(false, true)] pool_goes_first: bool,
+) -> Result<()> {
+    let rig = rig();
+    let stream = capped(&rig)?;
+    let pool = GraphPool::builder(stream.device()).build()?;
+    let options = Graph::builder(stream.device()).pool(&pool);
+    let mut graph = options.capture(|it| it.zeros::<u8>(4 * MIB).map(drop))?;
+    graph.replay(&stream)?;
+    if pool_goes_first {
+        drop((pool, graph))
+    } else {
+        drop((graph, pool))
+    }
+    stream.alloc::<u8>(CAP).map(drop)
+}

@@ -76,6 +76,21 @@ impl SharedCap {
     pub(super) fn arenas(&self) -> Vec<Arc<ArenaInner>> {
         self.books.lock().arenas.iter().filter_map(Weak::upgrade).collect()
     }
+
+    /// The bytes that its arenas could not release even with every stream idle.
+    fn live(&self, entered: &Entered) -> usize {
+        self.arenas().iter().map(|arena| arena.holding(entered).usage.live).sum()
+    }
+
+    /// Call before refusing `what`, which has waited for freed memory, and needs the arenas to get down
+    /// to `most` bytes. Fails if it is a flag that keeps them from that.
+    pub(super) fn check_not_held(&self, entered: &Entered, most: usize, what: &str) -> Result<()> {
+        if self.live(entered) > most {
+            return Ok(());
+        }
+        let mut work = self.arenas().into_iter().flat_map(|arena| arena.work_on_freed_memory());
+        work.try_for_each(|work| work.check_not_stuck(entered, what))
+    }
 }
 
 /// The steps of a [`Claim`].
@@ -213,12 +228,10 @@ impl ArenaInner {
         if self.lock().reserved.used_by_others() == 0 {
             return Ok(false);
         }
-        let arenas = self.policy.cap.arenas();
-        let live: usize = arenas.iter().map(|arena| arena.holding(entered).usage.live).sum();
-        if bytes.saturating_add(live as u64) > self.policy.limit() {
+        if bytes.saturating_add(self.policy.cap.live(entered) as u64) > self.policy.limit() {
             return Ok(false);
         }
-        for sibling in arenas.iter().filter(|it| it.slot != self.slot) {
+        for sibling in self.policy.cap.arenas().iter().filter(|it| it.slot != self.slot) {
             if sibling.trim_up_to(entered, bytes)? > 0 {
                 return Ok(true);
             }
@@ -260,7 +273,8 @@ impl Arena {
     /// # Errors
     /// The cap stays as it was after either of these:
     /// - [`ErrorKind::InvalidArgument`]: `bytes` is less than one granule.
-    /// - [`ErrorKind::InUse`]: buffers, graphs and weights keep more than `bytes`.
+    /// - [`ErrorKind::InUse`]: buffers, graphs and weights keep more than `bytes`, or a flag holds the
+    ///   work that uses freed memory.
     pub fn set_cap(&self, bytes: usize) -> Result<()> {
         let entered = &self.gpu().enter()?;
         let cap = self.shared_cap();
@@ -282,6 +296,9 @@ impl Arena {
                 }
                 outcome = cap.set_limit(bytes);
             }
+        }
+        if let (Err(_), Some(most)) = (outcome, bytes.checked_sub(cap.usage_of_claims().live)) {
+            cap.check_not_held(entered, most, "lowering the cap")?;
         }
         outcome.map_err(|held| {
             let problem = format!(

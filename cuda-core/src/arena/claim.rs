@@ -73,8 +73,15 @@ impl ArenaCap {
         let mut fruitless_waits = 0..MOST_FRUITLESS_WAITS;
         while let Err(lacking) = self.cap.grant(bytes) {
             let may_fit = self.release(entered, lacking)?
-                || fruitless_waits.next().is_some() && self.wait_for_freed_memory(entered);
+                || fruitless_waits.next().is_some()
+                    // Even a wait that gives up may have seen enough of the work finish.
+                    && (self.wait_for_freed_memory(entered) || self.release(entered, lacking)?);
             if !may_fit {
+                self.cap.check_not_held(
+                    entered,
+                    self.cap.limit(),
+                    "a load or a wake at the cap",
+                )?;
                 return Ok(None);
             }
         }

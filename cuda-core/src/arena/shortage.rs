@@ -88,6 +88,13 @@ impl Miss<'_> {
             } else if gpu.shared().await_drops(entered, left) {
                 has_reclaimed = false;
             } else {
+                let cap = &self.arena.policy.cap;
+                let most = cap.limit().checked_sub(self.size as usize);
+                if let Some(most) =
+                    most.filter(|_| self.arena.mode != Mode::Shared && !self.device_is_short)
+                {
+                    cap.check_not_held(entered, most, "a graph's temporary at the cap")?;
+                }
                 return Ok(None);
             }
         }

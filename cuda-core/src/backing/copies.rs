@@ -9,7 +9,7 @@ use cuda_driver::DevicePtr;
 use super::host_copy::Stores;
 use super::{Lead, Lease, Staging, Threads, Turn, with_room_for};
 use crate::base::{KIB, MIB, Mutex, Rank, Result};
-use crate::context::{Entered, Queue};
+use crate::context::{Entered, Queue, Ticket};
 
 /// The driver takes a copy of this much pageable memory at once, and faster than a chunk can.
 const SMALL: usize = 16 * KIB;
@@ -165,7 +165,9 @@ impl Staging {
     ) -> Result<()> {
         let Piece { upload: Upload { source, to }, offset, bytes } = piece;
         let to = to.byte_add(offset);
-        let Some(mut chunk) = self.chunk(entered, queue, bytes, lead)? else {
+        let await_flags = |work: &Ticket| work.await_flag_holds(entered, "an upload");
+        let Some(mut chunk) = self.chunk(entered, queue, bytes, lead, await_flags)? else {
+            await_flags(&queue.timeline().ticket())?;
             let mut read = Vec::new();
             let slice = match source {
                 Source::Slice(slice) => &slice[offset..][..bytes],
@@ -264,7 +266,7 @@ impl Staging {
         Download { from, target }: Download<'a>,
     ) -> Result<Option<Arrival<'a>>> {
         let bytes = target.len();
-        let Some(mut chunk) = self.chunk(entered, queue, bytes, Lead::Shared)? else {
+        let Some(mut chunk) = self.chunk(entered, queue, bytes, Lead::Shared, |_| Ok(()))? else {
             let fill = |slice: *mut u8| {
                 // SAFETY: the caller vouches for the source, and each slice below outlives the wait.
                 unsafe { queue.raw().copy(from, DevicePtr::from_host(slice), bytes)? };

@@ -13,7 +13,7 @@ use super::kept::KeptBytes;
 use super::slab_books::{GRAIN, Growth, Request, SMALL_SLAB, SlabBooks};
 use super::{Lease, MappedRun, PinnedSlabs};
 use crate::base::{ErrorKind, MIB, Result};
-use crate::context::{DeviceState, Entered, Progress, Queue};
+use crate::context::{DeviceState, Entered, Progress, Queue, Ticket};
 
 const CAP: usize = 64 * MIB;
 
@@ -112,13 +112,14 @@ impl Staging {
         }
     }
 
-    /// `None` if only other streams could free one.
+    /// `None` if only other streams could free one. `check` is given each piece of work that it waits for.
     pub(super) fn chunk(
         &self,
         entered: &Entered,
         queue: &Queue,
         bytes: usize,
         lead: Lead,
+        check: impl Fn(&Ticket) -> Result<()>,
     ) -> Result<Option<Lease>> {
         let slabs = &self.chunks;
         let bytes = bytes.next_multiple_of(GRAIN);
@@ -133,7 +134,7 @@ impl Staging {
                 }
             }
             match pending {
-                Some((_, oldest)) => oldest.wait(entered)?,
+                Some((_, oldest)) => check(&oldest).and_then(|()| oldest.wait(entered))?,
                 None => return slabs.reuse(entered, Request::Chunk(bytes)),
             }
         }

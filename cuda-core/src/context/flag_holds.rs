@@ -87,6 +87,11 @@ impl Ticket {
         self.flag_holds().find(|hold| hold.still_holds(entered)).is_some_and(|it| is_overdue(&it))
     }
 
+    /// Call once `what` has given up waiting for the work, to say if a flag was the cause.
+    pub(crate) fn check_not_stuck(&self, entered: &Entered, what: &str) -> Result<()> {
+        if self.is_stuck(entered) { Err(held_by_flag(what)) } else { Ok(()) }
+    }
+
     /// Call before `what` waits for the work.
     pub(crate) fn await_flag_holds(&self, entered: &Entered, what: &str) -> Result<()> {
         self.flag_holds().try_for_each(|hold| outlast(entered, &hold, what))

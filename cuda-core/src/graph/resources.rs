@@ -84,7 +84,7 @@ impl InUse {
         self.resources.as_mut().expect("only the drop takes the resources")
     }
 
-    fn last_replay(&self) -> Option<Ticket> {
+    pub(super) fn last_replay(&self) -> Option<Ticket> {
         self.resources.as_ref()?.replays.last()
     }
 

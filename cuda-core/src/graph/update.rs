@@ -53,8 +53,11 @@ impl Executable {
                  the same calls in the same order",
             ));
         }
-        self.recorded.resources.wait()?;
         let entered = self.recorded.gpu().enter()?;
+        if let Some(replay) = self.recorded.resources.last_replay() {
+            replay.await_flag_holds(&entered, "a graph's update")?;
+        }
+        self.recorded.resources.wait()?;
         let both =
             [&mut self.recorded, &mut recorded].map(|it| it.resources.get().replays.holdings());
         let mappings = Holdings::hold_mappings(&entered, both, IfAsleep::KeepAsleep)?;

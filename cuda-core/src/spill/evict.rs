@@ -107,6 +107,8 @@ impl<'a> Evictor<'a> {
         waker: Option<&Waker>,
     ) -> Poll<Result<bool>> {
         let mut freed = 0;
+        // A buffer that a flag holds would hold up the store's streams, so it is passed over at first.
+        let mut held = Some(FxHashSet::default());
         while freed < bytes {
             let mut waker = waker.cloned();
             let mut entries = store.table.lock()?;
@@ -118,10 +120,16 @@ impl<'a> Evictor<'a> {
             let is_wanted =
                 |entry: &&Entry| self.urgency == Urgency::Needed || !entry.order.is_prefetched;
             let listed = entries.members(List::Evictable(scope)).take_while(is_wanted);
-            let asleep = self.sleepers.as_ref().map(|(_, ids)| ids);
-            let listed = listed.filter(|it| asleep.is_none_or(|ids| !ids.contains(&it.order.id)));
+            let passed_over = self.sleepers.iter().map(|(_, ids)| ids).chain(&held);
+            let listed =
+                listed.filter(|it| !passed_over.clone().any(|ids| ids.contains(&it.order.id)));
             let ids = first_of(listed.take(BATCH_BUFFERS), wanted);
             if ids.is_empty() {
+                let is_last_resort =
+                    freed == 0 && transit.leaving == 0 && self.urgency == Urgency::Needed;
+                if held.take_if(|ids| is_last_resort && !ids.is_empty()).is_some() {
+                    continue;
+                }
                 if freed > 0 || transit == Transit::default() {
                     break;
                 }
@@ -132,6 +140,11 @@ impl<'a> Evictor<'a> {
             drop(entries);
             if let Some((_, asleep)) = &mut self.sleepers {
                 asleep.extend(victims.extract_if(.., |it| it.is_asleep()).map(|it| it.order.id));
+            }
+            if let Some(held) = &mut held {
+                held.extend(
+                    victims.extract_if(.., |it| it.is_held_by_flag()).map(|it| it.order.id),
+                );
             }
             let saving = store.save(victims);
             freed += saving.freed;

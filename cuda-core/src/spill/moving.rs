@@ -89,6 +89,13 @@ impl Moving {
         self.on_device.as_ref().is_some_and(|buffer| buffer.allocation().resource().is_asleep())
     }
 
+    /// Whether a flag holds the work that writes the device's copy.
+    pub(super) fn is_held_by_flag(&self) -> bool {
+        let mut writes =
+            self.on_device.iter().flat_map(|it| it.allocation().resource().last_writes());
+        writes.any(|write| write.is_held_by_flag())
+    }
+
     /// From now on, a request that finds the tiers full waits for it.
     pub(super) fn hand_to_workers(&mut self) {
         if let Ok(mut entries) = self.table.lock() {

@@ -14,7 +14,7 @@ use super::moving::Moving;
 use super::table::Table;
 use crate::alloc::PinnedCache;
 use crate::base::{ErrorKind, Result, slow_path};
-use crate::context::Teardown;
+use crate::context::{Blocking, Teardown};
 use crate::memory::Buffer;
 use crate::runtime::{Device, Stream};
 
@@ -35,6 +35,11 @@ pub(super) struct Workers {
 
 impl Teardown for Workers {
     const DISTURBS_CAPTURES: bool = false;
+
+    /// A job may be waiting for any stream.
+    fn blocking(&self) -> Blocking {
+        Blocking::OnDevice
+    }
 }
 
 struct Worker {
@@ -96,9 +101,13 @@ impl Worker {
         let written = file.write(&mut self.scratch, extents, |index, range, into| {
             match (&moves[index].saved, &moves[index].on_device) {
                 (Some(Saved::Pinned(source)), _) => {
+                    await_flag_holds(&self.stream, source)?;
                     into.copy_from_slice(&source.host_slice()?[range])
                 }
-                (_, Some(source)) => self.stream.download_into(source.slice(range)?, into)?,
+                (_, Some(source)) => {
+                    await_flag_holds(&self.stream, source)?;
+                    self.stream.download_into(source.slice(range)?, into)?
+                }
                 _ => unreachable!("what is written is in pinned memory or on the device"),
             }
             Ok(())
@@ -134,4 +143,13 @@ impl Worker {
             }
         }
     }
+}
+
+/// Call before `stream`'s thread reads `source`. The thread that needs the room may be the one that is to
+/// store a flag's value.
+fn await_flag_holds(stream: &Stream, source: &Buffer<u8>) -> Result<()> {
+    let entered = &stream.gpu().enter()?;
+    let writes = source.allocation().resource().last_writes();
+    let mut work = writes.into_iter().chain([stream.timeline().ticket()]);
+    work.try_for_each(|work| work.await_flag_holds(entered, "spilling to the file"))
 }

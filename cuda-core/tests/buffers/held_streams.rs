@@ -297,3 +297,43 @@ fn a_spill_of_what_the_held_stream_writes_does_not_block(stream: Fixture<Stream>
     assert_eq!(other.download(words.slice(..2)?)?, [7; 2]);
     Ok(())
 }
+
+#[test]
+fn transfers_and_updates_behind_the_wait_are_refused_in_the_end() -> Result<()> {
+    let rig = Rig::simulated(Machine::new());
+    let (device, stream) = (&rig.device(), rig.device().new_stream()?);
+    let cache = PinnedCache::new(device, 4 * MIB);
+    let (source, mut pinned) = (cache.alloc::<u32>(&stream, 4)?, cache.alloc(&stream, 4)?);
+    let mut words = stream.alloc(4)?;
+    let record = |it: &Stream| it.zeros::<u8>(4).map(drop);
+    let mut graph = Graph::capture(device, record)?;
+    let flag = hold_with(&stream, &mut words)?;
+    graph.replay(&stream)?;
+
+    assert_refused(graph.update(record), ErrorKind::InUse, "held by a flag");
+    assert_refused(stream.copy(&source, &mut pinned), ErrorKind::InUse, "held by a flag");
+    assert_refused(stream.upload_into(&[1; 4], &mut pinned), ErrorKind::InUse, "held by a flag");
+    assert_refused(stream.upload(&vec![0u8; 48 * MIB]), ErrorKind::InUse, "held by a flag");
+
+    flag.store(1);
+    graph.update(record)?;
+    assert_eq!(stream.download(&words)?, [7; 4]);
+    Ok(())
+}
+
+#[test]
+fn a_refusal_at_the_shared_cap_names_the_flag() -> Result<()> {
+    let rig = Rig::simulated(Machine::new());
+    let (device, stream) = (&rig.device(), rig.device().new_stream()?);
+    let arena = device.arena()?;
+    let capture = || Graph::capture(device, |it| it.zeros::<u8>(4 * MIB).map(drop));
+    arena.set_cap(4 * MIB)?;
+    let flag = hold_with(&stream, &mut stream.alloc(MIB)?)?;
+
+    assert_refused(capture(), ErrorKind::InUse, "held by a flag");
+    assert_refused(arena.set_cap(2 * MIB), ErrorKind::InUse, "held by a flag");
+
+    flag.store(1);
+    drop(capture()?);
+    arena.set_cap(2 * MIB)
+}

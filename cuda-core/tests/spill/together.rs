@@ -5,9 +5,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 
 use cuda_core::driver::Version;
-use cuda_core::{Arena, ErrorKind, Graph, MIB, MemoryResource, Result, SleepContents, Tier};
+use cuda_core::{
+    Arena, ErrorKind, Flag, Graph, MIB, MemoryResource, Result, SleepContents, Spillable, Stream,
+    Tier,
+};
 use cuda_test_utils::kernels::Kernels;
-use cuda_test_utils::{block_on, require};
+use cuda_test_utils::sim::Machine;
+use cuda_test_utils::{Rig, block_on, require};
 use rstest::rstest;
 
 use crate::support::*;
@@ -112,4 +116,45 @@ fn sixteen_threads_spill_while_their_arena_sleeps_and_wakes() -> Result<()> {
     assert!(store.stats().read > 0);
     assert_eq!(store.stats().failed_writes, 0);
     Ok(())
+}
+
+/// A piece whose write a flag holds. It is the first in line to leave.
+fn held_piece(engine: &Engine, stream: &Stream) -> Result<(Flag, Spillable<u32>)> {
+    let flag = Flag::new(stream.device())?;
+    stream.wait_until(&flag, 1)?;
+    Ok((flag, piece_in(&engine.budget, stream, 9, -1)?))
+}
+
+#[test]
+fn a_buffer_that_a_flag_holds_leaves_last() -> Result<()> {
+    let engine = Engine::on(Rig::simulated(Machine::new()), [2, 1, 8], 0.0)?;
+    let (flag, held) = held_piece(&engine, &engine.rig.device().new_stream()?)?;
+    let parts = engine.pieces(4)?;
+    assert_eq!(held.tier(), Tier::Device);
+    flag.store(1);
+    engine.assert_intact(&parts);
+    Ok(())
+}
+
+#[rstest]
+fn a_write_to_the_file_behind_a_flag_is_refused_in_the_end(
+    #[values(0, 1)] pinned: usize,
+) -> Result<()> {
+    let engine = Engine::on(Rig::simulated(Machine::new()), [1, pinned, 8], 0.0)?;
+    let (flag, held) = held_piece(&engine, &engine.rig.device().new_stream()?)?;
+    let error = engine.pieces(2).map(drop).unwrap_err();
+    assert!(error.kind() == ErrorKind::InUse && error.to_string().contains("a flag"), "{error}");
+    flag.store(1);
+    assert!(engine.read(&held)? == words(9, held.len()));
+    Ok(())
+}
+
+#[test]
+fn a_store_may_be_dropped_while_a_flag_holds_its_write() -> Result<()> {
+    let engine = Engine::on(Rig::simulated(Machine::new()), [1, 0, 8], 0.0)?;
+    let (flag, held) = held_piece(&engine, &engine.stream)?;
+    drop(Task::waiting(engine.store.spill(usize::MAX)));
+    drop((held, engine.budget, engine.store));
+    flag.store(1);
+    engine.stream.synchronize()
 }

@@ -70,8 +70,13 @@ impl<'a> Loader<'a> {
 
         let mut targets = Vec::from_iter(slabs.iter_mut().map(|(slab, _)| slab.view_mut()));
         // Only memory whose copies have finished can be trimmed.
+        let finish_copies = |_: &_| {
+            if !self.stream.timeline().ticket().is_held_by_flag() {
+                _ = self.stream.synchronize();
+            }
+        };
         read(self.stream, checkpoint, &mut targets, self.progress.as_mut(), Check::Untouched)
-            .inspect_err(|_| _ = self.stream.synchronize())?;
+            .inspect_err(finish_copies)?;
 
         let mut tensors = BTreeMap::new();
         for (slab, group) in slabs {

@@ -10,7 +10,7 @@ use super::groups::Uses;
 use super::replay_lock::{OwnedReplayGuard, ReplayGuard, ReplayLock, Work};
 use super::{Access, Loan, Resource, Use};
 use crate::backing::Lead;
-use crate::base::{Epoch, Result};
+use crate::base::{Epoch, MemoryKind, Result};
 use crate::context::{Gate, Pass, Queue, Ticket, Tickets};
 use crate::graph::capture::Capture;
 use crate::runtime::{Operation, Stream};
@@ -277,6 +277,22 @@ impl<'s, A: Iterator<Item = Access<'s>> + Clone> Submission<'s, A> {
             Operation::Recorded(capture, _) => Some(capture),
             _ => None,
         }
+    }
+
+    /// Call before a copy between memory of those kinds. The driver waits for the stream if both are pinned.
+    #[inline]
+    pub(crate) fn prepare_copy(&self, source: MemoryKind, target: MemoryKind) -> Result<()> {
+        if (source, target) != (MemoryKind::Pinned, MemoryKind::Pinned) || self.capture().is_some()
+        {
+            return Ok(());
+        }
+        let work = self.stream.timeline().ticket();
+        if !work.is_held_by_flag() {
+            return Ok(());
+        }
+        let entered = self.stream.gpu().enter();
+        let outcome = entered.and_then(|it| work.await_flag_holds(&it, "a copy from host to host"));
+        outcome.inspect_err(|_| self.keep_losses())
     }
 
     /// For an operation that has failed part way. The lost bytes that it was to write stay lost.

@@ -38,6 +38,7 @@ impl Stream {
         let bytes = source.byte_len();
         let turn = self.turn_for(bytes, [(&source, &target)])?;
         let submission = self.submit(source.access().into_iter().chain(target.access()))?;
+        submission.prepare_copy(source.kind(), target.kind())?;
         // SAFETY: the borrows make the ranges valid and disjoint, and both uses are declared.
         unsafe {
             match turn {
@@ -135,6 +136,7 @@ impl Stream {
         let submission = self.submit(
             views.iter().flat_map(|(from, to)| from.access().into_iter().chain(to.access())),
         )?;
+        views.iter().try_for_each(|(from, to)| submission.prepare_copy(from.kind(), to.kind()))?;
         let raw = submission.raw();
         let fewest = if hints == CopyHints::new() { 2 } else { 1 };
         // SAFETY: the borrows make the ranges valid and the targets exclusive. Each use is declared.
@@ -180,6 +182,7 @@ impl Stream {
         let bytes = rows.width * rows.height;
         let turn = self.turn_for(bytes, [(&source, &target)])?;
         let submission = self.submit(rows.accesses(&source, &target))?;
+        submission.prepare_copy(source.kind(), target.kind())?;
         let raw = submission.raw();
         for band in rows.bands(turn.map_or(bytes, |turn| turn.0)) {
             // SAFETY: the rows lie in the views, which the borrows make disjoint. Both uses are declared.

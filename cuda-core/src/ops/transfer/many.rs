@@ -7,7 +7,7 @@ use bytemuck::Pod;
 
 use super::check_lengths;
 use crate::backing::{Source, Threads, Upload};
-use crate::base::Result;
+use crate::base::{MemoryKind, Result};
 use crate::memory::{Use, ViewMut};
 use crate::ops::reach::{Engine, Route};
 use crate::runtime::Stream;
@@ -72,7 +72,11 @@ impl Stream {
         let uploads = pairs.clone().map(|(source, target)| Upload { source, to: target.start() });
         let uploads = Vec::from_iter(uploads);
         let entered = self.gpu().enter()?;
-        let submission = self.submit_long(pairs.filter_map(|(_, target)| target.access()))?;
+        let submission =
+            self.submit_long(pairs.clone().filter_map(|(_, target)| target.access()))?;
+        for (_, target) in pairs {
+            submission.prepare_copy(MemoryKind::Pinned, target.kind())?;
+        }
         let staging = self.device().staging();
         let options = (threads, submission.lead());
         // SAFETY: the stream is not capturing, and each write is declared.

@@ -8,7 +8,7 @@ use bytemuck::Pod;
 
 use super::check_lengths;
 use crate::backing::{Download, Source, Target, Threads, Upload, with_room_for};
-use crate::base::Result;
+use crate::base::{MemoryKind, Result};
 use crate::memory::{Buffer, MemoryResource, Use, View, ViewMut};
 use crate::ops::reach::{Engine, Route};
 use crate::runtime::Stream;
@@ -79,6 +79,7 @@ impl Stream {
         }
         let entered = self.gpu().enter()?;
         let submission = self.submit_long(target.access())?;
+        submission.prepare_copy(MemoryKind::Pinned, target.kind())?;
         let upload = Upload { source: Source::Slice(source), to };
         // SAFETY: the stream is not capturing, and the write is declared.
         unsafe { staging.upload(&entered, self.queue(), &[upload], (threads, submission.lead())) }

@@ -177,6 +177,7 @@ impl DeviceState {
         if matches!(report.cause, OutOfMemoryCause::DeviceFull | OutOfMemoryCause::Undetermined) {
             report.processes = OtherProcesses::on(self.context(entered).device());
         }
+        report.has_drops_behind_flag = self.shared().has_drops_behind_flag(entered);
         report.memory_holders = self.memory_holders(entered);
         report
     }

@@ -246,6 +246,11 @@ impl DriverState {
         }
     }
 
+    /// Whether a flag keeps any drop from freeing its memory.
+    pub(super) fn has_drops_behind_flag(&self, entered: &Entered) -> bool {
+        self.has_flag_hold(entered) && self.work_before_drops().iter().any(Ticket::is_held_by_flag)
+    }
+
     fn work_before_drops(&self) -> Vec<Ticket> {
         let mut work = Vec::new();
         for queue in [&self.drops.quick, &self.drops.slow]

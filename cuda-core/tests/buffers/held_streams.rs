@@ -337,3 +337,16 @@ fn a_refusal_at_the_shared_cap_names_the_flag() -> Result<()> {
     drop(capture()?);
     arena.set_cap(2 * MIB)
 }
+
+#[test]
+fn a_refusal_for_a_drop_that_was_put_off_names_the_flag() -> Result<()> {
+    let rig = Rig::simulated(Machine::new());
+    let (stream, other) = (rig.device().new_stream()?, rig.device().new_stream()?);
+    let budget = Budget::new(PlainDevice::new(), MIB);
+    let bytes = budget.alloc::<u8>(&other, MIB)?;
+    let flag = hold_with(&stream, &mut stream.alloc(4)?)?;
+    drop(bytes);
+    assert_refused(budget.alloc::<u8>(&other, MIB), ErrorKind::OutOfMemory, "value of the flag");
+    flag.store(1);
+    budget.alloc::<u8>(&other, MIB).map(drop)
+}

@@ -59,6 +59,7 @@ pub struct OutOfMemory {
     pub(crate) processes: OtherProcesses,
     pub(crate) awaited: Vec<(Option<Arc<str>>, usize)>,
     pub(crate) is_reservation: bool,
+    pub(crate) has_drops_behind_flag: bool,
 }
 
 impl OutOfMemory {
@@ -80,6 +81,7 @@ impl OutOfMemory {
             processes: OtherProcesses::default(),
             awaited: Vec::new(),
             is_reservation: false,
+            has_drops_behind_flag: false,
         }
     }
 
@@ -91,6 +93,12 @@ impl OutOfMemory {
     /// What to do about it.
     pub fn advice(&self) -> &'static str {
         match self.cause {
+            Cause::CapReached | Cause::BudgetReached | Cause::DeviceFull
+                if self.has_drops_behind_flag && !self.is_over_cap() =>
+            {
+                "store the value of the flag that holds a stream, since some dropped memory is released \
+                 only after that; or drop more"
+            }
             Cause::CapReached | Cause::DeviceFull
                 if self.usage.awaiting_free >= self.requested.max(1) =>
             {

@@ -6,6 +6,7 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::time::Instant;
 
 use super::{DeviceState, DriverState, Entered, Fallible, PATIENCE, Ticket};
 use crate::base::{Backoff, Error, ErrorKind, Mutex, Rank, Result};
@@ -57,12 +58,12 @@ impl DriverState {
 
     /// Whether any stream is held now.
     pub(super) fn has_flag_hold(&self, entered: &Entered) -> bool {
-        self.flag_holds().iter().any(|hold| hold.still_holds(entered))
+        live_hold(entered, || self.flag_holds()).is_some()
     }
 
     /// Call before `what`, in which the driver may wait for every device.
     pub(crate) fn await_flag_holds(&self, entered: &Entered, what: &str) -> Result<()> {
-        self.flag_holds().iter().try_for_each(|hold| outlast(entered, hold, what))
+        outlast_all(entered, what, || self.flag_holds())
     }
 }
 
@@ -72,7 +73,8 @@ impl DeviceState {
         if !self.shared().may_have_flag_holds() {
             return Ok(());
         }
-        self.timelines().iter().try_for_each(|it| it.ticket().await_flag_holds(entered, what))
+        let holds = || self.timelines().iter().flat_map(|it| it.ticket().flag_holds()).collect();
+        outlast_all(entered, what, holds)
     }
 }
 
@@ -122,6 +124,40 @@ fn outlast(entered: &Entered, hold: &Fallible, what: &str) -> Result<()> {
         backoff.pause();
     }
     Ok(())
+}
+
+/// It looks again if new ones have begun while it asked about the others.
+fn live_hold(entered: &Entered, holds: impl Fn() -> Vec<Arc<Fallible>>) -> Option<Arc<Fallible>> {
+    let mut ended = Vec::new();
+    loop {
+        let mut new = holds();
+        new.retain(|hold| !ended.iter().any(|it| Arc::ptr_eq(it, hold)));
+        new.first()?;
+        if let Some(hold) = new.iter().find(|hold| hold.still_holds(entered)) {
+            return Some(hold.clone());
+        }
+        ended.extend(new);
+    }
+}
+
+/// Waits for a moment with no hold. The driver's wait for a device does not end while another thread
+/// keeps queuing a new wait before it releases the last.
+fn outlast_all(
+    entered: &Entered,
+    what: &str,
+    holds: impl Fn() -> Vec<Arc<Fallible>>,
+) -> Result<()> {
+    let mut since = None;
+    loop {
+        if live_hold(entered, &holds).is_none() {
+            return Ok(());
+        }
+        if since.is_some_and(|since: Instant| since.elapsed() >= PATIENCE) {
+            return Err(held_by_flag(what));
+        }
+        holds().iter().try_for_each(|hold| outlast(entered, hold, what))?;
+        since.get_or_insert_with(Instant::now);
+    }
 }
 
 pub(super) fn held_by_flag(what: &str) -> Error {

@@ -1,5 +1,6 @@
 //! What the thread that is to release a flag may do while a stream waits on it.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::Duration;
 
@@ -258,6 +259,30 @@ fn a_request_at_the_cap_waits_for_a_drop_that_was_put_off(stream: Fixture<Stream
         });
         budget.alloc::<u8>(&other, MIB).map(drop)
     })
+}
+
+#[rstest]
+fn a_wait_for_the_device_is_refused_while_waits_always_overlap(
+    stream: Fixture<Stream>,
+) -> Result<()> {
+    let (flag, is_over) = (Flag::new(stream.device())?, AtomicBool::new(false));
+    stream.wait_until(&flag, 1)?;
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            let mut step = 1;
+            while !is_over.load(Ordering::SeqCst) {
+                stream.wait_until(&flag, step + 1).unwrap();
+                flag.store(step);
+                step += 1;
+                thread::sleep(Duration::from_millis(10));
+            }
+            flag.store(step + 1);
+        });
+        let outcome = stream.device().load_ptx(PTX);
+        is_over.store(true, Ordering::SeqCst);
+        assert_refused(outcome, ErrorKind::InUse, "held by a flag");
+    });
+    stream.synchronize()
 }
 
 /// Together the waits outlast the patience for one.

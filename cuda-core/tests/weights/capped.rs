@@ -6,9 +6,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::Duration;
 
-use cuda_core::safetensors::Weights;
+use cuda_core::safetensors::{Loader, Weights};
 use cuda_core::{
-    Arena, Device, ErrorKind, MIB, MemoryResource, OutOfMemoryCause, Result, SleepContents, Stream,
+    Arena, Device, ErrorKind, Flag, MIB, MemoryResource, OutOfMemoryCause, Result, SleepContents,
+    Stream,
 };
 use cuda_test_utils::sim::Machine;
 use cuda_test_utils::{Fixture, Latch, Rig, stream};
@@ -158,4 +159,21 @@ fn another_devices_arena_is_refused(model: Model) -> Result<()> {
     let other = Device::open_with(rig.device().driver(), 1)?;
     assert_says(model.load(&rig.device(), other.arena()?).unwrap_err(), &["another device"]);
     Ok(())
+}
+
+#[rstest]
+fn loads_that_need_a_held_stream_name_the_flag(model: Model) -> Result<()> {
+    let rig = Rig::simulated(Machine::new());
+    let (device, stream) = (&rig.device(), rig.device().new_stream()?);
+    let (arena, flag) = (Arena::builder(device).cap(CAP).build()?, Flag::new(device)?);
+    stream.wait_until(&flag, 1)?;
+    stream.fill(arena.alloc::<u8>(&stream, CAP)?.slice_mut(..4)?, 7)?;
+    assert_says(model.load(device, &arena).unwrap_err(), &["held by a flag"]);
+
+    // This fills the stream's share of the staging chunks.
+    let _pending = stream.upload(&vec![0u8; 32 * MIB])?;
+    assert_says(Loader::new(&stream).load(&model.path).unwrap_err(), &["held by a flag"]);
+
+    flag.store(1);
+    model.load(device, &arena).map(drop)
 }

@@ -8,6 +8,7 @@
 
 mod attach;
 mod calls;
+mod children;
 mod contexts;
 mod control;
 mod failure;

@@ -107,6 +107,46 @@ fn children_share_the_cap_and_a_killed_one_gives_its_part_back() {
 }
 
 #[test]
+fn a_child_that_is_given_another_environment_keeps_the_cap() {
+    let host = Host::new();
+    let python = "import os, subprocess; args = ['./puppet', 'dlsym']; \
+                  env = {k: v for k, v in os.environ.items() if k not in ('LD_PRELOAD', 'FERRULE_RUN')}; ";
+    let starts = [
+        "subprocess.run(args, env=env)",
+        "os.waitpid(os.posix_spawn(args[0], args, env), 0)",
+        "os.waitpid(os.posix_spawnp(args[0], args, env), 0)",
+        "os.execve(os.open(args[0], os.O_RDONLY), args, env)",
+        "del os.environ['LD_PRELOAD']; os.execv(args[0], args)",
+    ];
+    let scripts = starts.map(|start| format!("{python}{start}"));
+    let mut commands = Vec::from_iter(scripts.iter().map(|it| vec!["python3", "-c", it]));
+    commands.push(vec!["env", "-u", "LD_PRELOAD", "-u", "FERRULE_RUN", "./puppet", "dlsym"]);
+    commands.push(vec!["sh", "-c", "LD_PRELOAD=libm.so.6 FERRULE_RUN= ./puppet dlsym"]);
+    for arguments in commands {
+        let mut command = host.ferrule("run --cap 64MiB");
+        command.args(&arguments);
+        let mut puppet = Puppet::new(command);
+        let answers = ["start", "total", "mib 100"].map(|line| puppet.ask(line));
+        assert_eq!(answers, [0, 64, OUT_OF_MEMORY], "{arguments:?}");
+    }
+}
+
+#[test]
+fn a_child_keeps_its_own_variables_and_may_turn_the_hook_off() {
+    let host = Host::new();
+    let mended = host.succeeds("run env -i A=1 LD_PRELOAD=libm.so.6 /usr/bin/env");
+    let has = |start, end| mended.lines().any(|it| it.starts_with(start) && it.ends_with(end));
+    assert!(
+        has("A=1", "") && has("LD_PRELOAD=/", ":libm.so.6") && has("FERRULE_RUN=[", "]"),
+        "{mended}"
+    );
+    assert_eq!(host.succeeds("run env -i FERRULE_HOOK=off /usr/bin/env"), "FERRULE_HOOK=off\n");
+
+    let many = String::from_iter((0..2048).map(|number| format!("V{number}=1 ")));
+    host.fails(&format!("run env -i {many} /usr/bin/env"), 126, "too long");
+}
+
+#[test]
 fn an_inner_run_cannot_raise_the_cap() {
     let host = Host::new();
     let mut command = host.ferrule("run --cap 64MiB");

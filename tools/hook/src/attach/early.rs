@@ -12,6 +12,7 @@ use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 static AT_LOAD: extern "C" fn() = {
     extern "C" fn at_load() {
         crate::process::watch_exit_on_main_thread();
+        crate::children::prepare();
         super::attach_unless_off();
     }
     at_load

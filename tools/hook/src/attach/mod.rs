@@ -141,13 +141,22 @@ pub(crate) fn is_loaded(soname: &CStr) -> bool {
     is_found
 }
 
+/// The file that this code is in, as the loader was given it.
+pub(crate) fn own_path() -> Option<&'static CStr> {
+    // SAFETY: `dladdr` fills the structure with null, or a C string that lasts as long as this code.
+    unsafe {
+        let mut info: libc::Dl_info = std::mem::zeroed();
+        libc::dladdr(thunks::address(0) as _, &mut info);
+        (!info.dli_fname.is_null()).then(|| CStr::from_ptr(info.dli_fname))
+    }
+}
+
 /// The driver is about to point into this library.
 fn stay_loaded() {
-    // SAFETY: `dladdr` fills the structure with a C string or null, either of which `dlopen` takes.
+    let path = own_path().map_or(std::ptr::null(), CStr::as_ptr);
+    // SAFETY: `dlopen` takes a C string or null.
     unsafe {
-        let mut info = std::mem::zeroed();
-        libc::dladdr(thunks::address(0) as _, &mut info);
-        libc::dlopen(info.dli_fname, libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE);
+        libc::dlopen(path, libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE);
         libc::dlerror();
     }
 }

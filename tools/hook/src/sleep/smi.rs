@@ -19,6 +19,7 @@ pub(super) fn free_memory(gpu: &Gpu) -> Option<usize> {
     ]);
     command
         .env_remove("LD_PRELOAD")
+        .env(ferrule_control::variables::SWITCH, "off")
         .stdin(Stdio::null())
         .stdout(Stdio::piped())
         .stderr(Stdio::null());

@@ -375,3 +375,38 @@ fn a_refusal_for_a_drop_that_was_put_off_names_the_flag() -> Result<()> {
     flag.store(1);
     budget.alloc::<u8>(&other, MIB).map(drop)
 }
+
+#[test]
+fn sixteen_threads_hold_a_thousand_streams_at_a_full_cap() -> Result<()> {
+    let rig = Rig::simulated(Machine::new());
+    let device = rig.device();
+    let arena = Arena::builder(&device).cap(32 * MIB).build()?;
+    let (flag, reader) = (Flag::new(&device)?, device.new_stream()?);
+    let queue_one = |tag: u32| {
+        let stream = device.new_stream()?;
+        let mut result = stream.alloc::<u32>(1)?;
+        stream.wait_until(&flag, 1)?;
+        let mut batch = arena.alloc::<u32>(&stream, 8 * 1024)?;
+        stream.fill(&mut batch, tag)?;
+        stream.copy(batch.slice(..1)?, &mut result)?;
+        drop(PlainDevice::new().alloc::<u8>(&reader, 1)?);
+        Ok((tag, result))
+    };
+    let queued: Result<Vec<Vec<_>>> = thread::scope(|scope| {
+        let spawn = |first: u32| scope.spawn(move || (first..first + 64).map(queue_one).collect());
+        let threads = Vec::from_iter((0..1024).step_by(64).map(spawn));
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    });
+    // They have the whole cap, so this follows one of them.
+    let one_more = queue_one(1024);
+    let frees_while_held = rig.calls().count_of("cuMemFree_v2");
+    flag.store(1);
+
+    for (tag, result) in queued?.into_iter().flatten().chain([one_more?]) {
+        assert_eq!(reader.download(&result)?, [tag]);
+    }
+    device.synchronize()?;
+    assert_eq!(arena.stats().peak_reserved, 32 * MIB);
+    assert_eq!((frees_while_held, rig.calls().count_of("cuMemFree_v2")), (0, 1025));
+    Ok(())
+}

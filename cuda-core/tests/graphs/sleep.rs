@@ -135,3 +135,46 @@ fn a_wake_that_has_room_for_a_part_takes_nothing() -> Result<()> {
     assert_eq!(stream.download(&output)?, [7; 4]);
     Ok(())
 }
+
+#[test]
+fn a_thousand_graphs_fill_the_cap_and_sleep_while_sixteen_threads_replay() -> Result<()> {
+    let rig = Rig::simulated(Machine::new());
+    let device = rig.device();
+    let arena = device.arena()?;
+    let record = |tag: u32| {
+        let (graph, output) = Graph::builder(&device).capture_with(|it| {
+            let (mut output, mut scratch) = (it.alloc::<u32>(4)?, it.alloc::<u32>(4)?);
+            it.fill(&mut scratch, tag)?;
+            it.copy(&scratch, &mut output).map(|()| output)
+        })?;
+        Ok((tag, graph, output))
+    };
+    let mut graphs = (0..1024).map(record).collect::<Result<Vec<_>>>()?;
+    arena.set_cap(mapped_chunks(&rig) * 2 * MIB)?;
+    let replay_each = |graphs: &mut [(u32, Graph, Buffer<u32>)]| {
+        let stream = device.new_stream()?;
+        for (tag, graph, output) in graphs {
+            let words = loop {
+                match graph.replay(&stream).and_then(|()| stream.download(&*output)) {
+                    Err(error) if error.kind() == ErrorKind::Asleep => std::thread::yield_now(),
+                    outcome => break outcome?,
+                }
+            };
+            assert_eq!(words, [*tag; 4]);
+        }
+        Ok(())
+    };
+
+    std::thread::scope(|scope| {
+        let threads =
+            Vec::from_iter(graphs.chunks_mut(64).map(|it| scope.spawn(|| replay_each(it))));
+        for _ in 0..5 {
+            arena.sleep(SleepContents::Discard).unwrap();
+            let left = mapped_chunks(&rig);
+            arena.wake().unwrap();
+            assert_eq!(left, 0);
+            std::thread::sleep(std::time::Duration::from_millis(10));
+        }
+        threads.into_iter().try_for_each(|thread| thread.join().unwrap())
+    })
+}
